@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.workloads import Workload
@@ -77,8 +78,9 @@ def np_load(folder: Path, workload: Workload, num_workers: int) -> Iterable[Any]
 
 
 def cached_batch(folder: Path, workload: Workload, checked: bool) -> Iterable[Any]:
-    """The ceiling for a training loop: no loading at all."""
-    return [workload.content(np.arange(workload.batch_size))] * 1000
+    """The ceiling for a training loop: no loading at all. It holds tensors, which the meter takes longer to look at."""
+    batch = workload.content(np.arange(workload.batch_size))
+    return [{name: torch.from_numpy(values) for name, values in batch.items()}] * 1000
 
 
 def sleeping_step() -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -12,15 +12,17 @@ from lightning_latents.dataset.padding import pad_cells
 from lightning_latents.dataset.reader import SourceReader
 from lightning_latents.dataset.schema import Output
 from lightning_latents.dataset.tensors import as_tensor, convert_cells, shape_of, to_tensors, torch_dtype
+from lightning_latents.dataset.texts import Texts
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.table import Cells
 from lightning_latents.order.groups import groups
 from lightning_latents.order.hashing import Ints
-from lightning_latents.storage.spans import Rows
+from lightning_latents.storage.spans import Bytes, Rows
 
 Batch = dict[str, Any]
-# Gives a uint8 tensor of so many bytes to gather into: pinned, say, or a slot shared with the parent process.
-Allocate = Callable[[int], torch.Tensor]
+# Gives so many bytes to gather into: recycled, pinned, or shared with the parent process. A batch keeps a tensor's
+# storage, by which PyTorch tracks pinned memory.
+Allocate = Callable[[int], Bytes | torch.Tensor]
 
 _LARGEST_SMALL_ROW = 16
 
@@ -40,12 +42,12 @@ class _Stack:
         count, size = stop - start, self._size
         if allocate and size and self._cast is self._dtype:
             memory = allocate(count * size)
-            target = memory.numpy().reshape(count, size)
+            target = np.asarray(memory).reshape(count, size)
             if self._small is None:
                 self._rows.copy(slice(start, stop), target)
             else:
                 target[:] = self._small[start:stop]
-            return memory.view(self._dtype).view(count, *self._shape)
+            return as_tensor(memory, self._dtype, (count, *self._shape))
         if self._small is None:
             raw = self._rows.copy(slice(start, stop))
         else:
@@ -66,20 +68,28 @@ class Chunk:
         seeds: Ints | None,
     ) -> None:
         self._readers, self._outputs, self._sources, self._rows = readers, outputs, sources, rows
+        present = [(readers[source], members) for source, members in groups(sources)]
+        # Strings are made batch by batch: thousands at once would keep the GIL from the training loop.
+        texts = set(outputs).intersection(*(reader.plain_texts for reader, _ in present))
         parts = [
-            (members, readers[source], readers[source].read(rows[members], None if seeds is None else seeds[members]))
-            for source, members in groups(sources)
+            (members, reader, reader.read(rows[members], None if seeds is None else seeds[members], texts))
+            for reader, members in present
         ]
         self._values: dict[str, Values] = {
             name: merge_values(
                 len(rows), [(at, read[name], reader.types[name]) for at, reader, read in parts], output.type
             )
             for name, output in outputs.items()
+            if name not in texts
         }
+        self._texts: dict[str, Texts] = {}
+        for name in texts:
+            located: list[tuple[Ints | slice, Any]] = [(at, read[name]) for at, _, read in parts]
+            self._texts[name] = Texts(Cells.merge(len(rows), located).spans)
         # Fields whose shape is known in advance are checked here, once for all batches.
         self._fixed: dict[str, _Stack] = {}
         for name, output in outputs.items():
-            cells = self._values[name]
+            cells = self._values.get(name)
             if isinstance(cells, Cells) and output.stacked and output.shape is not None and None not in output.shape:
                 shape = tuple(size or 0 for size in output.shape)
                 self._check_shapes(name, 0, len(rows), shape, "the rows sampled at opening have")
@@ -93,6 +103,9 @@ class Chunk:
         for name, output in self._outputs.items():
             if stack := self._fixed.get(name):
                 batch[name] = stack.take(start, stop, allocate)
+                continue
+            if texts := self._texts.get(name):
+                batch[name] = texts.take(start, stop) or self._refuse_text(name, start, stop)
                 continue
             values = self._values[name]
             if not isinstance(values, Cells):
@@ -111,6 +124,12 @@ class Chunk:
             else:
                 batch[name] = to_tensors(convert_cells(values[start:stop], dtype, cast), cast)
         return batch
+
+    def _refuse_text(self, name: str, start: int, stop: int) -> NoReturn:
+        """Each source's own reader can name the row."""
+        for source, members in groups(self._sources[start:stop]):
+            self._readers[source].variants(name, self._rows[start:stop][members])
+        raise LatentsError(f"Field {name!r} near {self.describe(start)} changed while it was read. Restore the file.")
 
     def _check_shapes(self, name: str, start: int, stop: int, shape: tuple[int, ...], others: str) -> None:
         cells = self._values[name]

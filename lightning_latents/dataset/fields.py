@@ -12,6 +12,7 @@ from lightning_latents.config import Field
 from lightning_latents.dataset.expression import quote_name
 from lightning_latents.dataset.source import OpenSource
 from lightning_latents.dataset.tensors import as_tensor, convert_cells, element_counts, raw_bytes, to_cells, torch_dtype
+from lightning_latents.dataset.texts import Texts
 from lightning_latents.dtypes import ITEM_SIZES, dtype_name
 from lightning_latents.errors import LatentsError, suggest
 from lightning_latents.formats.table import Cells, StoredField
@@ -20,8 +21,6 @@ from lightning_latents.storage.spans import Spans
 
 # Arrays stay where they lie until a batch is gathered. Everything else is decoded into an array of objects.
 Values = Cells | np.ndarray[Any, np.dtype[np.object_]]
-
-_LONGEST_SHORT_TEXT = 256  # bytes, on average
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,8 @@ class FieldReader:
             return np.broadcast_to(np.array(fixed, np.int64), (len(rows), len(fixed)))
 
         if declared is None and shapes is not None and stored_size == item_size:
-            self._check(rows, sizes, sizes != element_counts(shapes) * item_size, "its recorded shape needs others")
+            counts = element_counts(shapes[:1] if shapes.strides[0] == 0 else shapes)  # one line may stand for all
+            self._check(rows, sizes, sizes != counts * item_size, "its recorded shape needs others")
             return shapes
 
         # One dimension follows from the size: the declared -1, or the last when the element size changes.
@@ -129,7 +129,7 @@ class FieldReader:
             )
 
     def _decode(self, rows: Ints, cells: Cells) -> list[Any]:
-        if self._stored.kind == "text" and (texts := _short_texts(cells.spans)) is not None:
+        if self._stored.kind == "text" and (texts := Texts(cells.spans).take(0, len(rows))) is not None:
             return texts
         encoded = cells.spans.to_bytes()
         decode = bytes.decode if self._stored.kind == "text" else self._stored.decode
@@ -243,18 +243,6 @@ def merge_types(name: str, types: Mapping[str, ValueType]) -> ValueType:
                 f"Field {name!r} is {first} in {first_label}, but {other} in {label}. Convert with Field(cast=)."
             )
     return first if all(other == first for _, other in others) else ValueType(first.kind, first.cast, first.cast)
-
-
-def _short_texts(spans: Spans) -> list[str] | None:
-    """All rows decoded in one call. None if they are long, one holds a zero byte, or one is not UTF-8."""
-    if spans.sizes.sum() > _LONGEST_SHORT_TEXT * len(spans):
-        return None
-    try:
-        texts = str(spans.joined().data, "utf-8").split("\0")
-    except UnicodeDecodeError:
-        return None
-    texts.pop()
-    return texts if len(texts) == len(spans) else None
 
 
 def _dtype_of(value: object) -> str | None:

@@ -1,5 +1,6 @@
 """All output fields of one source."""
 
+from collections.abc import Collection
 from typing import cast
 
 import numpy as np
@@ -44,6 +45,7 @@ class SourceReader:
         self.types: dict[str, ValueType] = {}
         self.pads: dict[str, set[Pad | None]] = {}
         self.declared_uneven: set[str] = set()
+        self.plain_texts = {name for name, reader in self._plain.items() if reader.type.kind == "text"}
         for name, field in fields.items():
             options = [field] if isinstance(field, Field) else self._choices[name].options
             self.types[name] = (self._plain.get(name) or self._choices[name]).type
@@ -51,11 +53,15 @@ class SourceReader:
             if any(option.uneven for option in options):
                 self.declared_uneven.add(name)
 
-    def read(self, rows: Ints, seeds: Ints | None) -> dict[str, Values]:
+    def read(self, rows: Ints, seeds: Ints | None, undecoded: Collection[str] = ()) -> dict[str, Values]:
+        """`undecoded` names those of `plain_texts` that are left where they lie."""
         for files in self.source.table.file_sets():
             files.check_some()
         located = self.source.table.locate(rows, self._stored_names) if self._stored_names else {}
-        values = {name: reader.convert(rows, located) for name, reader in self._plain.items()}
+        values: dict[str, Values] = {
+            name: located[reader.stored_names[0]] if name in undecoded else reader.convert(rows, located)
+            for name, reader in self._plain.items()
+        }
         return values | self._read_choices(rows, seeds)
 
     def _read_choices(self, rows: Ints, seeds: Ints | None) -> dict[str, Values]:

@@ -20,8 +20,10 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
-def as_tensor(raw: Bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+def as_tensor(raw: Bytes | torch.Tensor, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
     """Reinterpret aligned bytes, without a copy."""
+    if isinstance(raw, torch.Tensor):
+        return raw.view(dtype).view(tuple(shape))
     if not raw.size:
         return torch.empty(tuple(shape), dtype=dtype)
     if (same := _IN_NUMPY.get(dtype)) is not None:

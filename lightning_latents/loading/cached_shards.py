@@ -105,6 +105,9 @@ class CachedShards:
         """Whether shards will have to be evicted."""
         return int(self.sizes[self.used].sum()) > self.room()
 
+    def has_read_all(self) -> bool:
+        return not self._is_new[self.used].any()
+
     def check_room(self, plan: Plan) -> None:
         """A batch can straddle two windows, and the next window is fetched while one is read. So a node needs two."""
         layout = _layout(plan)
@@ -140,7 +143,7 @@ class CachedShards:
         That is as many as need one window of shards: of new ones, or in a cache that `is_tight`, of any. There the maps
         of all other shards are released.
         """
-        if not is_tight and not self._is_new[self.used].any():
+        if not is_tight and self.has_read_all():
             return len(bounds) - 1
         shards, firsts, _ = self.visits(sources, rows, bounds)
         order = np.argsort(firsts, kind="stable")

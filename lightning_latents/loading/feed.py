@@ -12,8 +12,10 @@ from typing import Any
 import torch
 
 from lightning_latents.config.values import whole
+from lightning_latents.dataset.chunk import Allocate
 from lightning_latents.dataset.dataset import LatentDataset
 from lightning_latents.dataset.lanes import Lanes
+from lightning_latents.loading.background import BackgroundReader
 from lightning_latents.loading.cached_shards import CachedShards
 from lightning_latents.loading.delivery import Delivery
 from lightning_latents.loading.fetch_ahead import fetching_ahead
@@ -30,6 +32,8 @@ from lightning_latents.order.plan import Plan
 from lightning_latents.order.recipe import Layout
 from lightning_latents.order.state import State
 from lightning_latents.order.training import TrainingPlan, whole_epoch
+
+_SMALLEST_RECYCLED_BATCH = 2**22  # the C library reuses the memory of smaller ones by itself
 
 
 class Feed:
@@ -55,6 +59,8 @@ class Feed:
         pad_longest = transform is None or options.collate_fn is not None
         self.reader = BatchReader(self.lanes, training, needs_seeds, pad_longest, CachedShards(self.lanes))
         self._finisher = Finisher(self.reader, options)
+        self._background = BackgroundReader(self.reader, options.prefetch_factor or 2, options.timeout)
+        self._recycler = Recycler()
         self.trainer_state: Callable[[], State] | None = None
         self.epoch_length: int | None = None  # where a resumed epoch differs from a whole one
         self._iterators: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
@@ -63,10 +69,10 @@ class Feed:
         self._announced: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_idle_workers": None, "_iterators": None, "trainer_state": None}
+        return self.__dict__ | {"_idle_workers": None, "_iterators": None, "_recycler": None, "trainer_state": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _iterators=weakref.WeakSet())
+        self.__dict__.update(state, _iterators=weakref.WeakSet(), _recycler=Recycler())
 
     def layout(self) -> Layout:
         rank, world_size = self.ranks or find_rank()
@@ -142,6 +148,8 @@ class Feed:
     def close(self) -> None:
         for iterator in list(self._iterators):
             iterator.close()
+        self._background.forget()
+        self._recycler = Recycler()
         if self._idle_workers:
             self._idle_workers.close()
             self._idle_workers = None
@@ -185,11 +193,12 @@ class Feed:
     def _finished(
         self, plan: Plan, numbers: range, pins: bool, worker_init_fn: Function | None
     ) -> Generator[Finished, None, None]:
-        allocate = _PinnedMemory(self.device) if pins else None
+        allocate: Allocate | None = _PinnedMemory(self.device) if pins else None
         if not self.options.num_workers:
             allocate = None if self._finisher.works_on_rows else allocate
-            size, depth, timeout = self.layout().batch_size, self.options.prefetch_factor or 2, self.options.timeout
-            with closing(self.reader.read_ahead(plan, numbers, allocate, size, depth, timeout)) as ahead:
+            if self.layout().batch_size * self.lanes.row_bytes >= _SMALLEST_RECYCLED_BATCH:
+                allocate = allocate or self._recycler
+            with closing(self._background.read(plan, numbers, allocate)) as ahead:
                 for raw in ahead:
                     yield self._finisher(plan, raw)
             return
@@ -197,7 +206,7 @@ class Feed:
         workers = self._idle_workers or Workers(self.reader, self._finisher, self.options, worker_init_fn)
         self._idle_workers, reusable = None, False
         try:
-            yield from workers.read(plan, numbers, allocate or Recycler())
+            yield from workers.read(plan, numbers, allocate or self._recycler)
         except GeneratorExit:
             reusable = self.options.persistent_workers and self._idle_workers is None
             raise

@@ -16,7 +16,6 @@ from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.errors import LatentsError
 from lightning_latents.loading.cached_shards import CachedShards
 from lightning_latents.order.plan import Plan
-from lightning_latents.order.quotas import at_epoch
 from lightning_latents.order.training import TrainingPlan
 from lightning_latents.storage.shard_cache import Entry, ShardCache, Wishes
 from lightning_latents.storage.shelf import NoRoom
@@ -81,10 +80,9 @@ class _Schedule:
         if not isinstance(plan, TrainingPlan):
             yield from self._walk(plan, batches)
             return
-        recipe, state, layout = self._lanes.recipe, plan.state, plan.layout
         # A plan remembers its last pass, so the reader's is not shared.
-        yield from self._walk(TrainingPlan(recipe, state, layout), batches)
-        following = TrainingPlan(recipe, at_epoch(state, state.epoch + 1, recipe, layout), layout)
+        yield from self._walk(TrainingPlan(self._lanes.recipe, plan.state, plan.layout), batches)
+        following = plan.following()
         yield from self._walk(following, range(len(following)))
 
     def _walk(self, plan: Plan, batches: range) -> Iterator[bool]:

@@ -1,72 +1,172 @@
-"""Make an iterator's items a few ahead, in background threads."""
+"""Do jobs a few ahead of the caller, in a background thread.
 
-import itertools
+Waking a thread costs the caller more than a small batch does, since the GIL then goes to and fro. So a thread that is
+ahead comes back by the clock, and a caller that is ahead does a job itself instead of sleeping.
+"""
+
 import sys
 import threading
-from collections.abc import Callable, Generator
-from queue import Empty, SimpleQueue
-from typing import TypeVar
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
+from typing import Generic, TypeVar
 
 from lightning_latents.errors import LatentsError
 
 T = TypeVar("T")
-Job = TypeVar("Job")
 
 _LONGEST_JOIN = 5.0
+_SHORTEST_NAP = 0.001
+_MOST_NAPS = 4  # in a row. Then the caller is busy with something else, and has to ring.
+_WORTH_SHARING = 0.0001  # seconds of a job
 
 
-def prefetched(
-    jobs: Generator[Job, None, None], work: Callable[[Job], T], depth: int, timeout: float = 0, threads: int = 1
-) -> Generator[T, None, None]:
-    """`work` of each job, in order. The threads take jobs in turn, and work on them side by side.
+class _Bell:
+    """An auto-resetting event. `threading.Event` is written in Python, and takes ten times as long."""
 
-    They start with the first item, and end when this generator is closed or dropped.
+    def __init__(self) -> None:
+        self._silent = threading.Lock()
+        self._silent.acquire()
+
+    def ring(self) -> None:
+        if self._silent.locked():
+            with suppress(RuntimeError):  # another thread rang first
+                self._silent.release()
+
+    def wait(self, seconds: float | None) -> bool:
+        return self._silent.acquire(timeout=seconds or -1)
+
+
+class _Task(Generic[T]):
+    __slots__ = ("job", "outcome")
+
+    def __init__(self, job: Callable[[], T] | None, outcome: BaseException | None = None) -> None:
+        self.job = job
+        self.outcome: tuple[T] | BaseException | None = outcome
+
+    def run(self, caught: type[BaseException]) -> None:
+        job, self.job = self.job, None
+        if job:
+            try:
+                self.outcome = (job(),)
+            except caught as error:
+                self.outcome = error
+
+
+class Prefetcher(Generic[T]):
+    """The results of the jobs, in order, at most `depth` ahead. It must be closed.
+
+    Only the thread asks `groups` for more, so that may block. With `shares`, the caller does jobs while it waits.
     """
-    # No more than `depth` jobs are ever open, so each has a queue to itself.
-    results: list[SimpleQueue[tuple[T] | BaseException | None]] = [SimpleQueue() for _ in range(depth)]
-    places = itertools.cycle(results)
-    permits: SimpleQueue[None] = SimpleQueue()
-    turn, stopped = threading.Lock(), threading.Event()
 
-    def serve_one() -> bool:
-        permits.get()
+    def __init__(
+        self,
+        groups: Generator[Iterable[Callable[[], T]], None, None],
+        depth: int,
+        *,
+        timeout: float = 0,
+        shares: bool = False,
+    ) -> None:
+        self._groups, self._timeout, self._shares = groups, timeout, shares
+        self._waiting: deque[_Task[T]] = deque()
+        self._started: deque[_Task[T]] = deque()
+        self._permits = depth
+        self._lock = threading.Lock()
+        self._for_thread, self._for_caller = _Bell(), _Bell()
+        self._asked_at, self._interval, self._job_seconds = time.perf_counter(), 0.0, _WORTH_SHARING
+        self._is_asleep = self._is_stopped = False
+        self._thread = threading.Thread(target=self._serve, name="lightning-latents-reader", daemon=True)
+        self._thread.start()
+
+    def __iter__(self) -> "Prefetcher[T]":
+        return self
+
+    def __next__(self) -> T:
+        now, started = time.perf_counter(), self._started
+        self._interval, self._asked_at = now - self._asked_at, now
+        with self._lock:
+            self._permits += 1
+        while not started or started[0].outcome is None:
+            self._help_or_wait()
+        outcome = started.popleft().outcome
+        if self._is_asleep or (not started and self._job_seconds >= _WORTH_SHARING):
+            self._for_thread.ring()
+        if isinstance(outcome, tuple):
+            return outcome[0]
+        assert outcome is not None
         try:
-            with turn:
-                if stopped.is_set():
-                    jobs.close()
-                    return False
-                place = next(places)
-                job = next(jobs)
-            place.put((work(job),))
-        except BaseException as error:
-            place.put(None if isinstance(error, StopIteration) else error)
+            raise outcome
+        finally:
+            del outcome  # or its traceback would keep this frame's callers, and their maps, until a collection
+
+    def close(self) -> list[T]:
+        """End the thread. Returns the next results, as far as they are ready."""
+        self._is_stopped = True
+        self._for_thread.ring()
+        # The garbage collector may get here from any thread, even the reader itself.
+        if threading.current_thread() is not self._thread and not sys.is_finalizing():
+            self._thread.join(_LONGEST_JOIN)
+        ready = []
+        for task in list(self._started):
+            if not isinstance(task.outcome, tuple):
+                break
+            ready.append(task.outcome[0])
+        self._started.clear()
+        self._waiting.clear()
+        return ready
+
+    def _help_or_wait(self) -> None:
+        task = self._claim() if self._shares else None
+        if task is None or self._job_seconds >= _WORTH_SHARING:
+            self._for_thread.ring()
+        if task is not None:
+            start = time.perf_counter()
+            task.run(Exception)
+            self._job_seconds = time.perf_counter() - start
+        elif not self._for_caller.wait(self._timeout):
+            raise LatentsError(f"No batch could be read within timeout={self._timeout} seconds. Check the storage.")
+
+    def _claim(self) -> _Task[T] | None:
+        with self._lock:
+            if not (self._permits and self._waiting):
+                return None
+            self._permits -= 1
+            self._started.append(task := self._waiting.popleft())
+            return task
+
+    def _serve(self) -> None:
+        naps, has_more = 0, True
+        self._for_thread.wait(_SHORTEST_NAP)  # the caller needs the GIL back first, or else it rings
+        try:
+            while not self._is_stopped and (has_more or self._waiting):
+                if not self._permits:
+                    naps += 1
+                    self._rest(naps)
+                    continue
+                naps = 0
+                if has_more and not self._waiting:
+                    has_more = self._refill()
+                elif task := self._claim():
+                    task.run(BaseException)
+                    del task
+                    self._for_caller.ring()
+        finally:
+            self._groups.close()
+
+    def _rest(self, naps: int) -> None:
+        if naps <= _MOST_NAPS:
+            self._for_thread.wait(max(self._interval / 2, _SHORTEST_NAP))
+            return
+        self._is_asleep = True
+        if not self._permits:
+            self._for_thread.wait(None)
+        self._is_asleep = False
+
+    def _refill(self) -> bool:
+        try:
+            self._waiting.extend(list(map(_Task, next(self._groups))))
+        except BaseException as error:  # StopIteration too: the caller meets it in its turn
+            self._waiting.append(_Task(None, error))
             return False
         return True
-
-    def serve() -> None:
-        while serve_one():
-            pass
-
-    for _ in range(depth):
-        permits.put(None)
-    servers = [threading.Thread(target=serve, name="lightning-latents-reader", daemon=True) for _ in range(threads)]
-    try:
-        for server in servers:
-            server.start()
-        for place in itertools.cycle(results):
-            if (result := place.get(timeout=timeout or None)) is None:
-                return
-            if isinstance(result, BaseException):
-                raise result
-            permits.put(None)
-            yield result[0]
-    except Empty:
-        raise LatentsError(f"No batch could be read within timeout={timeout} seconds. Check the storage.") from None
-    finally:
-        stopped.set()
-        for _ in servers:
-            permits.put(None)
-        # The garbage collector may close this generator from any thread, even a reader itself.
-        if threading.current_thread() not in servers and not sys.is_finalizing():
-            for server in filter(threading.Thread.is_alive, servers):
-                server.join(_LONGEST_JOIN / threads)

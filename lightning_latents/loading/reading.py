@@ -11,8 +11,6 @@ import numpy as np
 from lightning_latents.dataset.chunk import Allocate, Batch, Chunk
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.loading.cached_shards import CachedShards
-from lightning_latents.loading.prefetch import prefetched
-from lightning_latents.loading.recycling import Recycler
 from lightning_latents.order.hashing import Ints
 from lightning_latents.order.plan import Draws, Plan
 
@@ -21,8 +19,7 @@ from lightning_latents.order.plan import Draws, Plan
 _MOST_ROWS = 16_384
 _MOST_BYTES = 256 * 2**20
 _MOST_BYTES_IF_SLOW = 16 * 2**20
-_SLOW_SECONDS_PER_BYTE = 2e-10
-_LARGE_BATCH_BYTES = 2**22  # below it, handing batches between more threads costs what a second one gains
+_SLOW_SECONDS, _SLOW_SECONDS_PER_ROW, _SLOW_SECONDS_PER_BYTE = 1e-3, 1e-6, 1e-10
 
 
 @dataclass(frozen=True)
@@ -43,6 +40,9 @@ class RawBatch:
     key: int
 
 
+Copies = list[Callable[[], RawBatch]]
+
+
 @dataclass(frozen=True)
 class BatchReader:
     lanes: Lanes
@@ -59,40 +59,29 @@ class BatchReader:
 
     def read(self, plan: Plan, batches: range, allocate: Allocate | None) -> Generator[RawBatch, None, None]:
         """Each batch is copied when it is asked for, in the asking thread."""
-        with closing(self._copies(plan, batches, allocate)) as copies:
-            yield from map(_call, copies)
+        with closing(self.copies(plan, batches, allocate)) as chunks:
+            for copies in chunks:
+                yield from map(_call, copies)
+                del copies
 
-    def read_ahead(
-        self, plan: Plan, batches: range, allocate: Allocate | None, batch_size: int, depth: int, timeout: float
-    ) -> Generator[RawBatch, None, None]:
-        """One core cannot draw all of the memory's bandwidth, so two threads copy large batches."""
-        is_large = batch_size * self.lanes.row_bytes >= _LARGE_BATCH_BYTES
-        threads = 2 if is_large and not self._is_tight() else 1
-        allocate = allocate or (Recycler() if is_large else None)
-        return prefetched(self._copies(plan, batches, allocate), _call, depth + threads - 1, timeout, threads)
+    def copies(
+        self, plan: Plan, batches: range, allocate: Allocate | None, count: int = 1
+    ) -> Generator[Copies, None, None]:
+        """Locate a chunk of batches at each step, which requests their pages. Any thread may then copy them.
 
-    def _is_tight(self) -> bool:
-        """In a cache that has to evict, one chunk's shards may have to make room for the next one's."""
-        return bool(self.cached) and self.cached.is_tight()
-
-    def _copies(
-        self, plan: Plan, batches: range, allocate: Allocate | None
-    ) -> Generator[Callable[[], RawBatch], None, None]:
-        """A thread locates the next chunk, and so requests its pages, while this one's batches are copied."""
-        chunks = self._chunks(plan, batches)
-        with closing(chunks if self._is_tight() else prefetched(chunks, lambda chunk: chunk, 1)) as ahead:
-            for located, chunk in ahead:
-                bounds = located.draws.bounds
-                for start, stop, key in zip(bounds, bounds[1:], located.draws.batch_keys.tolist(), strict=False):
-                    yield partial(self._copy, located, chunk, slice(start, stop), key, allocate)
-                del chunk
+        The first chunk has `count` batches, so that the first batch comes soon. Later ones grow.
+        """
+        for located, chunk in self._chunks(plan, batches, count):
+            bounds = located.draws.bounds
+            places = zip(map(slice, bounds, bounds[1:]), located.draws.batch_keys.tolist(), strict=True)
+            yield [partial(self._copy, located, chunk, *place, allocate) for place in places]
+            del chunk
 
     def _copy(self, located: Located, chunk: Chunk, places: slice, key: int, allocate: Allocate | None) -> RawBatch:
         values = chunk.batch(places.start, places.stop, allocate, pad_longest=self.pad_longest)
         return RawBatch(values, located, places, key)
 
-    def _chunks(self, plan: Plan, batches: range) -> Generator[tuple[Located, Chunk], None, None]:
-        count = 1  # so that the first batch comes at once
+    def _chunks(self, plan: Plan, batches: range, count: int) -> Generator[tuple[Located, Chunk], None, None]:
         window, is_tight = (self.cached.window(plan), self.cached.is_tight()) if self.cached else (0, False)
         while batches:
             numbers = batches[:count]
@@ -114,8 +103,9 @@ class BatchReader:
         return chunk.batch(0, 1, pad_longest=self.pad_longest)
 
     def _next_count(self, count: int, rows: int, seconds: float) -> int:
-        is_slow = seconds > _SLOW_SECONDS_PER_BYTE * rows * self.lanes.row_bytes
-        most_rows = min(_MOST_ROWS, (_MOST_BYTES_IF_SLOW if is_slow else _MOST_BYTES) // self.lanes.row_bytes)
+        row_bytes = self.lanes.row_bytes
+        is_slow = seconds > _SLOW_SECONDS + rows * (_SLOW_SECONDS_PER_ROW + _SLOW_SECONDS_PER_BYTE * row_bytes)
+        most_rows = min(_MOST_ROWS, (_MOST_BYTES_IF_SLOW if is_slow else _MOST_BYTES) // row_bytes)
         return max(1, min(4 * count, count * most_rows // rows))
 
 

@@ -7,7 +7,6 @@ import weakref
 from collections import deque
 
 import numpy as np
-import torch
 
 from lightning_latents.storage.spans import Bytes
 
@@ -22,9 +21,9 @@ class Recycler:
     def __init__(self) -> None:
         self._spare: dict[int, deque[Bytes]] = {}
 
-    def __call__(self, size: int) -> torch.Tensor:
+    def __call__(self, size: int) -> Bytes:
         if size < _SMALLEST_RECYCLED:
-            return torch.from_numpy(np.empty(size, np.uint8))
+            return np.empty(size, np.uint8)
         if size not in self._spare and len(self._spare) >= _MOST_SIZES:  # buckets have many
             self._spare = {}
         spare = self._spare.setdefault(size, deque(maxlen=_MOST_SPARE_BLOCKS))
@@ -32,10 +31,10 @@ class Recycler:
             block = spare.pop()  # the last to come back is the likeliest to be in the processor's cache
         except IndexError:
             block = np.empty(size, np.uint8)
-        # The tensor's storage is all that holds `lent`, and every view of the tensor holds that storage.
-        lent = block[:]
+        # NumPy's views refer to the array that they came from, up to the first that is not itself a view of an array.
+        lent = np.frombuffer(block.data, np.uint8)
         weakref.finalize(lent, _give_back, weakref.ref(spare), block).atexit = False
-        return torch.from_numpy(lent)
+        return lent
 
 
 def _give_back(spare: "weakref.ref[deque[Bytes]]", block: Bytes) -> None:

@@ -14,11 +14,14 @@ import weakref
 from multiprocessing.reduction import DupFd
 from typing import Any
 
+import numpy as np
 import torch
 
 from lightning_latents.dataset.chunk import Allocate
+from lightning_latents.dataset.tensors import as_tensor
 from lightning_latents.errors import LatentsError
 from lightning_latents.storage.maps import MAP_FAILED, libc
+from lightning_latents.storage.spans import Bytes
 
 _SLOT_SPAN = 2**36
 _ALIGNMENT = 64
@@ -31,7 +34,7 @@ class Slots:
             descriptor = _nameless_file()
             os.ftruncate(descriptor, count * _SLOT_SPAN)
         self.count, self._descriptor = count, descriptor
-        self._memory: dict[int, torch.Tensor] = {}
+        self._memory: dict[int, Bytes] = {}
         self._close = weakref.finalize(self, os.close, descriptor)
         self._slot, self._used = 0, 0
 
@@ -46,7 +49,7 @@ class Slots:
     def begin(self, slot: int) -> None:
         self._slot, self._used = slot, 0
 
-    def allocate(self, size: int) -> torch.Tensor:
+    def allocate(self, size: int) -> Bytes:
         start = self._used
         self._used += size + -size % _ALIGNMENT
         return self._map(self._slot, start + size)[start : start + size]
@@ -59,7 +62,7 @@ class Slots:
         pickler.dump(value)
         return stream.getvalue()
 
-    def unpack(self, slot: int, packed: bytes, allocate: Allocate | None) -> Any:
+    def unpack(self, slot: int, packed: bytes, allocate: Allocate) -> Any:
         """In the parent: copy the tensors out, so that the batch is the caller's and the slot is free again."""
         unpickler = _Unpickler(io.BytesIO(packed))
         unpickler.slots, unpickler.slot, unpickler.allocate = self, slot, allocate
@@ -67,20 +70,20 @@ class Slots:
 
     def store(self, tensor: torch.Tensor) -> int:
         """The offset of a tensor's bytes in the current slot."""
-        memory = self._memory.get(self._slot)
-        if memory is not None and tensor.is_contiguous() and 0 <= tensor.data_ptr() - memory.data_ptr() < len(memory):
-            return tensor.data_ptr() - memory.data_ptr()
+        if (memory := self._memory.get(self._slot)) is not None and tensor.is_contiguous():
+            offset = tensor.data_ptr() - memory.ctypes.data
+            if 0 <= offset < len(memory):
+                return offset
         offset = self._used
-        self.allocate(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        as_tensor(self.allocate(tensor.nbytes), tensor.dtype, tensor.shape).copy_(tensor)
         return offset
 
-    def fetch(self, slot: int, offset: int, size: int, allocate: Allocate | None) -> torch.Tensor:
-        stored = self._map(slot, offset + size)
-        copy = allocate(size) if allocate else torch.empty(size, dtype=torch.uint8)
-        ctypes.memmove(copy.data_ptr(), stored.data_ptr() + offset, size)
+    def fetch(self, slot: int, offset: int, size: int, allocate: Allocate) -> Bytes | torch.Tensor:
+        copy = allocate(size)
+        np.asarray(copy)[:] = self._map(slot, offset + size)[offset : offset + size]
         return copy
 
-    def _map(self, slot: int, size: int) -> torch.Tensor:
+    def _map(self, slot: int, size: int) -> Bytes:
         """At least the first `size` bytes of a slot. An outgrown map lasts as long as the tensors in it."""
         if slot not in self._memory or len(self._memory[slot]) < size:
             length = min(max(2 * size, _SMALLEST_MAP), _SLOT_SPAN)
@@ -90,7 +93,7 @@ class Slots:
                 raise LatentsError(f"Cannot share a batch of {size:,} bytes between processes. Use num_workers=0.")
             buffer = (ctypes.c_char * length).from_address(address)
             weakref.finalize(buffer, libc.munmap, address, length).atexit = False
-            self._memory[slot] = torch.frombuffer(buffer, dtype=torch.uint8)
+            self._memory[slot] = np.frombuffer(memoryview(buffer), np.uint8)
         return self._memory[slot]
 
 
@@ -107,12 +110,11 @@ class _Pickler(pickle.Pickler):
 class _Unpickler(pickle.Unpickler):
     slots: Slots
     slot: int
-    allocate: Allocate | None
+    allocate: Allocate
 
     def persistent_load(self, reference: Any) -> torch.Tensor:
         offset, size, dtype, shape = reference
-        tensor: torch.Tensor = self.slots.fetch(self.slot, offset, size, self.allocate).view(dtype).view(shape)
-        return tensor
+        return as_tensor(self.slots.fetch(self.slot, offset, size, self.allocate), dtype, shape)
 
 
 def _inherit(count: int, duplicate: Any) -> Slots:

@@ -6,7 +6,7 @@ import os
 import pickle
 import threading
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -84,12 +84,13 @@ class Workers:
             generator=torch.Generator(),
         )
 
-    def read(self, plan: Plan, batches: range, allocate: Allocate | None) -> Generator[Finished, None, None]:
+    def read(self, plan: Plan, batches: range, allocate: Allocate) -> Generator[Finished, None, None]:
         assert isinstance(plan, TrainingPlan | EvaluationPlan)
         values = (plan.state, plan.layout) if isinstance(plan, TrainingPlan) else (plan.layout,)
         self._tasks.arguments, self._tasks.batches = pickle.dumps((type(plan), values)), batches
         self._loader.generator.manual_seed(int(plan.draw(np.array(batches[:1])).batch_keys[0]))
-        with _garbage_frozen():
+        # Later epochs of persistent workers fork nothing, and counting frozen objects takes milliseconds.
+        with _garbage_frozen() if self._iterator is None else nullcontext():
             self._iterator = iter(self._loader)
         for number in batches:
             try:

@@ -11,7 +11,7 @@ from lightning_latents.order.hashing import Ints, Stream, below, hash_arrays, ha
 from lightning_latents.order.interleave import Interleave
 from lightning_latents.order.lane import LaneOrder
 from lightning_latents.order.plan import Draws, Plan, as_seeds, split_evenly
-from lightning_latents.order.quotas import first_state, lanes_by_bucket
+from lightning_latents.order.quotas import at_epoch, first_state, lanes_by_bucket
 from lightning_latents.order.recipe import Layout, Recipe
 from lightning_latents.order.state import State
 
@@ -84,6 +84,11 @@ class TrainingPlan(Plan):
                 lanes[number] = replace(lanes[number], count=lanes[number].start + count)
         advance = sum(new.count - old.count for new, old in zip(lanes, self.state.lanes, strict=True))
         return replace(self.state, lanes=tuple(lanes), position=self.state.position + advance)
+
+    def following(self) -> "TrainingPlan":
+        """The whole of the next epoch."""
+        state = at_epoch(self.state, self.state.epoch + 1, self._recipe, self.layout)
+        return TrainingPlan(self._recipe, state, self.layout)
 
     def draw(self, batches: Ints) -> Draws:
         layout = self.layout

@@ -1,4 +1,4 @@
-"""Large batches are copied by two threads into recycled memory. They still come in order, and stay the caller's."""
+"""Large batches are copied into recycled memory. They still come in order, and stay the caller's."""
 
 import threading
 
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_latents import LatentDataset, LatentLoader
-from lightning_latents.loading.prefetch import prefetched
+from lightning_latents.dataset.tensors import as_tensor
 from lightning_latents.loading.recycling import Recycler
 from tests.support.data import flat, ids, numbered
 
@@ -51,28 +51,12 @@ def test_a_break_ends_every_thread_and_the_epoch_goes_on(dataset):
     assert sorted(flat(ids([first, *loader]))) == list(range(48))
 
 
-def test_a_block_is_used_again_only_when_its_last_view_has_gone():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8, torch.bfloat16])
+def test_a_block_is_used_again_only_when_its_last_view_has_gone(dtype):
     allocate = Recycler()
-    view = allocate(2**20).view(torch.float32)[5:]
+    view = as_tensor(allocate(2**20), dtype, (4, 2**18 // dtype.itemsize))[1:]
     address = view.untyped_storage().data_ptr()
     other = allocate(2**20)
-    assert other.data_ptr() != address
+    assert other.ctypes.data != address
     del view
-    assert allocate(2**20).data_ptr() == address
-
-
-def test_items_and_errors_come_in_order_though_a_later_job_ends_first():
-    ended = [threading.Event() for _ in range(6)]
-
-    def work(number):
-        if number % 2 == 0:
-            assert ended[number + 1].wait(60)
-        ended[number].set()
-        if number == 5:
-            raise KeyError(number)
-        return number
-
-    found = []
-    with pytest.raises(KeyError):
-        found.extend(prefetched((number for number in range(6)), work, depth=2, threads=2))
-    assert found == [0, 1, 2, 3, 4]
+    assert allocate(2**20).ctypes.data == address

@@ -1,6 +1,5 @@
 import os
 import threading
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,10 +93,3 @@ def wait_for_fetchers():
         for thread in threading.enumerate():
             if thread.name == name and thread.is_alive():
                 thread.join(60)
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)

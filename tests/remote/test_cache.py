@@ -16,7 +16,8 @@ import pytest
 from lightning_latents import LatentsError, Source
 from lightning_latents.storage import shard_cache, shelf
 from lightning_latents.storage.location import find_location
-from tests.remote.support import cache_size, cached_files, checked_ids, heavy, loader_of, wait_for_fetchers, wait_until
+from tests.remote.support import cache_size, cached_files, checked_ids, heavy, loader_of, wait_for_fetchers
+from tests.support.waiting import wait_until
 
 # Another job of the node: it maps shards, says so, and keeps them until its input ends. It imports no torch.
 HOLDER = """

@@ -20,10 +20,10 @@ from tests.remote.support import (
     flat,
     heavy,
     loader_of,
-    wait_until,
     write_shards,
 )
 from tests.support.ranks import run_ranks
+from tests.support.waiting import wait_until
 
 
 @pytest.mark.parametrize(

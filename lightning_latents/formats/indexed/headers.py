@@ -67,11 +67,18 @@ class ArrayHeader(ABC):
             raise BadRow(0, f"has the dtype code {int(codes[0])}, which stands for no numeric type")
         return cls.dtypes[int(codes[0])]
 
-    def strip(self, spans: Spans) -> Cells:
-        """Each row's data and shape. Equal sizes do not prove equal shapes, so every header is looked at."""
+    @property
+    def usual_length(self) -> int:
+        return len(example.header) if (example := self._example) else 0
+
+    def strip(self, spans: Spans, fronts: Spans) -> Cells:
+        """Each row's data and shape. Equal sizes do not prove equal shapes, so every header is looked at.
+
+        `fronts` are the starts of the same spans, perhaps in a copy.
+        """
         if (example := self._example) and (spans.sizes == example.size).all():
             length = len(example.header)
-            headers = spans.gather(length)
+            headers = (fronts if fronts.sizes.min() >= length else spans).gather(length)
             if headers[0].tobytes() == example.header and all_alike(headers):
                 shapes = np.broadcast_to(example.shape, (len(spans), len(example.shape)))
                 return Cells(spans.narrow(length, example.size - length), shapes)

@@ -17,6 +17,7 @@ from lightning_latents.storage.spans import Spans
 
 _LARGEST_ARRAY_HEADER = 1024
 _SHARDS_SEARCHED_FOR_DTYPE = 16
+_LONGEST_HEAD = 192
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class RowTable(IndexedTable):
         sizes = [column.size for column in columns.values()]
         self._size_count = sizes.count(None)
         self._fixed_bytes = 4 * self._size_count + sum(filter(None, sizes))
+        # Each visit to a row misses the processor's caches, so the small columns that follow its sizes come with them.
+        self._head_bytes = 4 * self._size_count
         # Per column: the constant bytes before it, the number of recorded sizes before it, and its own size.
         self._places: dict[str, tuple[int, int, int | None]] = {}
         constant, recorded = 4 * self._size_count, 0
@@ -39,11 +42,10 @@ class RowTable(IndexedTable):
             self._places[name] = constant, recorded, size
             constant, recorded = constant + (size or 0), recorded + (size is None)
 
-        self._headers = {
-            name: column.header(column.field.dtype or self._stored_dtype(name, column.header))
-            for name, column in columns.items()
-            if column.header
-        }
+        self._headers: dict[str, ArrayHeader] = {}
+        for name, column in columns.items():
+            if column.header:
+                self._headers[name] = column.header(column.field.dtype or self._stored_dtype(name, column.header))
         self.fields = {
             name: replace(column.field, dtype=self._headers[name].dtype) if column.header else column.field
             for name, column in columns.items()
@@ -51,26 +53,29 @@ class RowTable(IndexedTable):
 
     def locate(self, rows: Ints, names: Sequence[str]) -> dict[str, Cells]:
         cells = {}
-        for name, spans in self._columns(rows, names).items():
+        for name, (spans, fronts) in self._columns(rows, names).items():
             try:
-                cells[name] = self._headers[name].strip(spans) if name in self._headers else Cells(spans)
+                cells[name] = self._headers[name].strip(spans, fronts) if name in self._headers else Cells(spans)
             except BadRow as bad:
                 raise self._bad_field(name, int(rows[bad.place]), bad) from None
         return cells
 
-    def _columns(self, rows: Ints, names: Sequence[str]) -> dict[str, Spans]:
+    def _columns(self, rows: Ints, names: Sequence[str]) -> dict[str, tuple[Spans, Spans]]:
+        """Each column, and the same from the quickest place that holds at least its array's header."""
         shards, places = self.split(rows)
         starts = self._first_offsets(shards)
         if not self._size_count:
             starts += places * self._fixed_bytes
             whole = partial(self.files.spans, shards)
-            return {name: whole(starts + self._places[name][0], self._places[name][2] or 0) for name in names}
+            found = {name: whole(starts + self._places[name][0], self._places[name][2] or 0) for name in names}
+            return {name: (spans, spans) for name, spans in found.items()}
 
         starts, ends = self.files.numbers(shards, 4 + 4 * places, "<u4", 2).T.astype(np.int64, order="C")
         extents = ends - starts
         self._check_extents(rows, extents, extents < self._fixed_bytes, self._fixed_bytes)
         spans = self.files.spans(shards, starts, extents)
-        recorded = spans.gather(4 * self._size_count).view("<u4")
+        heads = spans.gather(min(self._head_bytes, int(extents.min())))
+        recorded = np.ascontiguousarray(heads[:, : 4 * self._size_count]).view("<u4")
         # Where all rows agree, as they mostly do, the sums below are of plain integers.
         sizes = recorded[0].tolist() if all_alike(recorded) else list(recorded.T.astype(np.int64, order="C"))
         before = [0]
@@ -79,10 +84,18 @@ class RowTable(IndexedTable):
         needed = before[-1] + self._fixed_bytes
         self._check_extents(rows, extents, extents != needed, needed)
 
-        columns = {}
+        columns, wanted, copies = {}, 4 * self._size_count, Spans.of_rows(heads)
         for name in names:
             constant, number, size = self._places[name]
-            columns[name] = spans.narrow(constant + before[number], sizes[number] if size is None else size)
+            offsets, size = constant + before[number], sizes[number] if size is None else size
+            column = front = spans.narrow(offsets, size)
+            header = self._headers.get(name)
+            length = np.minimum(size, header.usual_length) if header else size
+            if (end := int(np.max(offsets + length))) <= heads.shape[1]:
+                front = copies.narrow(offsets, length)
+            wanted = max(wanted, end) if end <= _LONGEST_HEAD else wanted
+            columns[name] = (column if header else front), front
+        self._head_bytes = max(self._head_bytes, wanted)
         return columns
 
     def _check_extents(self, rows: Ints, extents: Ints, wrong: npt.NDArray[np.bool_], needed: Ints | int) -> None:
@@ -109,7 +122,7 @@ class RowTable(IndexedTable):
                 return header.dtype_of(head)
             for shard in filled[spread(len(filled), _SHARDS_SEARCHED_FOR_DTYPE)]:
                 rows = np.arange(self.shard_ends[shard] - self._counts[shard], self.shard_ends[shard])
-                spans = self._columns(rows, [name])[name]
+                spans = self._columns(rows, [name])[name][0]
                 for place in np.flatnonzero(spans.sizes)[:1]:
                     row = int(rows[place])
                     return header.dtype_of(spans[place : place + 1].to_bytes()[0])
