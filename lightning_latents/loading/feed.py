@@ -33,8 +33,6 @@ from lightning_latents.order.recipe import Layout
 from lightning_latents.order.state import State
 from lightning_latents.order.training import TrainingPlan, whole_epoch
 
-_SMALLEST_RECYCLED_BATCH = 2**22  # the C library reuses the memory of smaller ones by itself
-
 
 class Feed:
     """It has no reference to its loader, so dropping the loader stops persistent workers at once.
@@ -196,8 +194,7 @@ class Feed:
         allocate: Allocate | None = _PinnedMemory(self.device) if pins else None
         if not self.options.num_workers:
             allocate = None if self._finisher.works_on_rows else allocate
-            if self.layout().batch_size * self.lanes.row_bytes >= _SMALLEST_RECYCLED_BATCH:
-                allocate = allocate or self._recycler
+            allocate = allocate or self._recycler.for_batches_of(self.layout().batch_size * self.lanes.row_bytes)
             with closing(self._background.read(plan, numbers, allocate)) as ahead:
                 for raw in ahead:
                     yield self._finisher(plan, raw)

@@ -1,4 +1,4 @@
-"""Memory for large batches, which is used again once nothing refers to it any more.
+"""Memory for batches, which is used again once nothing refers to it any more.
 
 The C library hands large blocks back to the kernel, and getting fresh pages costs more than the copy into them.
 """
@@ -10,6 +10,7 @@ import numpy as np
 
 from lightning_latents.storage.spans import Bytes
 
+_LARGEST_KEPT_BY_LIBC = 2**22
 _SMALLEST_RECYCLED = 2**17
 _MOST_SPARE_BLOCKS = 4  # of one size
 _MOST_SIZES = 8
@@ -20,6 +21,14 @@ class Recycler:
 
     def __init__(self) -> None:
         self._spare: dict[int, deque[Bytes]] = {}
+
+    def for_batches_of(self, size: int) -> "Recycler | None":
+        """None where NumPy's own allocation will do. A gather into given memory has more overhead."""
+        if size >= _LARGEST_KEPT_BY_LIBC:
+            return self
+        # Once glibc has freed a block, it keeps up to twice as many free bytes (see mallopt). No page is touched.
+        np.empty(4 * size, np.uint8)
+        return None
 
     def __call__(self, size: int) -> Bytes:
         if size < _SMALLEST_RECYCLED:
