@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+import torch
+
 from lightning_latents.dataset.chunk import Allocate
 from lightning_latents.loading.prefetch import Prefetcher
 from lightning_latents.loading.reading import BatchReader, Copies, RawBatch
@@ -52,7 +54,8 @@ class BackgroundReader:
             copies if is_tight else _one_ahead(copies),
             self._depth,
             timeout=self._timeout,
-            shares=not is_tight and not self._timeout,  # a copy in the caller's thread could not be timed out
+            # A copy in the caller's thread could not be timed out.
+            shares=None if is_tight or self._timeout else _makes_plain_tensors,
         )
         left = len(batches)
         try:
@@ -93,6 +96,11 @@ class BackgroundReader:
         if following is not None and isinstance(plan, TrainingPlan) and self._reader.cached.has_read_all():
             following.append(plan.following())
             yield from self._reader.copies(following[0], range(1), allocate)
+
+
+def _makes_plain_tensors() -> bool:
+    """Inference mode and a default device hold for one thread. A batch must not depend on which thread copied it."""
+    return not torch.is_inference_mode_enabled() and not torch.overrides.has_torch_function((None,))
 
 
 def _one_ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:

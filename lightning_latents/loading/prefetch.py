@@ -57,7 +57,7 @@ class _Task(Generic[T]):
 class Prefetcher(Generic[T]):
     """The results of the jobs, in order, at most `depth` ahead. It must be closed.
 
-    Only the thread asks `groups` for more, so that may block. With `shares`, the caller does jobs while it waits.
+    Only the thread asks `groups` for more, so that may block. While `shares()`, a waiting caller does jobs too.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class Prefetcher(Generic[T]):
         depth: int,
         *,
         timeout: float = 0,
-        shares: bool = False,
+        shares: Callable[[], bool] | None = None,
     ) -> None:
         self._groups, self._timeout, self._shares = groups, timeout, shares
         self._waiting: deque[_Task[T]] = deque()
@@ -117,7 +117,7 @@ class Prefetcher(Generic[T]):
         return ready
 
     def _help_or_wait(self) -> None:
-        task = self._claim() if self._shares else None
+        task = self._claim() if self._shares and self._shares() else None
         if task is None or self._job_seconds >= _WORTH_SHARING:
             self._for_thread.ring()
         if task is not None:

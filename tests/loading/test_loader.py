@@ -10,7 +10,7 @@ import torch
 from safetensors.numpy import save_file
 from torch.utils.data import DataLoader
 
-from lightning_latents import LatentDataset, LatentLoader, LatentsError, LatentWriter, Source
+from lightning_latents import Field, LatentDataset, LatentLoader, LatentsError, LatentWriter, Source
 from tests.formats.indexed_support import write_litdata, write_mds
 from tests.support.data import flat, ids, numbered
 
@@ -246,3 +246,13 @@ def test_settings_that_cannot_work_are_refused(dataset, arguments, message):
 def test_the_loader_needs_no_lightning():
     code = "import sys; from lightning_latents import LatentLoader; print('lightning' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120) == "False\n"
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.device("meta")], ids=["inference", "device"])
+def test_the_callers_modes_do_not_reach_a_batch(tmp_path, mode):
+    """The caller copies some batches itself, when it is the quicker thread."""
+    source = Source(numbered(tmp_path, 600), fields={"x": Field(pad=5)})
+    with mode():
+        batches = list(LatentLoader(LatentDataset(source), batch_size=2))
+    tensors = [tensor for batch in batches for tensor in batch.values()]
+    assert {(tensor.device.type, tensor.is_inference()) for tensor in tensors} == {("cpu", False)}

@@ -31,7 +31,7 @@ def test_results_and_errors_come_in_order_though_a_later_job_ends_first():
             raise KeyError(number)
         return number
 
-    with closing(Prefetcher(one_group(work, 8), 2, shares=True)) as ahead:
+    with closing(Prefetcher(one_group(work, 8), 2, shares=lambda: True)) as ahead:
         assert first_began.wait(30)
         with pytest.raises(KeyError):
             found.extend(ahead)
@@ -44,7 +44,7 @@ def test_an_error_between_groups_comes_after_the_results_before_it():
         raise KeyError
 
     found = []
-    with closing(Prefetcher(groups(), 8, shares=True)) as ahead, pytest.raises(KeyError):
+    with closing(Prefetcher(groups(), 8, shares=lambda: True)) as ahead, pytest.raises(KeyError):
         found.extend(ahead)
     assert found == [0, 1, 2]
 
@@ -87,7 +87,7 @@ def test_each_job_is_done_once_however_the_threads_interleave(depth, shares):
     groups = ([partial(work, number) for number in range(*bounds)] for bounds in itertools.pairwise(cuts))
     sys.setswitchinterval(1e-5)
     try:
-        with closing(Prefetcher(groups, depth, timeout=30, shares=shares)) as ahead:
+        with closing(Prefetcher(groups, depth, timeout=30, shares=lambda: shares)) as ahead:
             found = [time.sleep(pauses[1500 + number]) or number for number in ahead]
     finally:
         sys.setswitchinterval(interval)
