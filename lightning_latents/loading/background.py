@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
@@ -18,25 +18,28 @@ from lightning_latents.order.training import TrainingPlan
 
 T = TypeVar("T")
 
+_CHUNKS_AHEAD = 2  # an epoch's last chunk may be too short to cover the locating of the next
+
 
 @dataclass(frozen=True)
 class _Opening:
-    """An epoch's first batch, and all that decides which rows it has."""
+    """An epoch's first batches, and all that decides which rows they have."""
 
     state: State
     layout: Layout
-    batch: RawBatch
+    copies: Copies
+    ready: list[RawBatch] = field(default_factory=list)  # the results of the first of them
 
 
 class BackgroundReader:
-    """An epoch's threads also read the next one's first batch. They end with their epoch, so that nothing touches the
-    user's files, or is caught by a fork, once the last batch is out.
+    """An epoch's threads also locate the next one's first batches, and copy as many as they may.
+
+    They end with their epoch, so that nothing touches the files, or is caught by a fork, once the last batch is out.
     """
 
     def __init__(self, reader: BatchReader, depth: int, timeout: float) -> None:
         self._reader, self._depth, self._timeout = reader, depth, timeout
         self._opening: _Opening | None = None
-        self._longest_chunk = 0  # in batches
 
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_opening": None}
@@ -45,13 +48,14 @@ class BackgroundReader:
         self._opening = None
 
     def read(self, plan: Plan, batches: range, allocate: Allocate | None) -> Generator[RawBatch, None, None]:
-        ready = self._take_opening(plan, batches)
-        batches, following = batches[len(ready) :], list[TrainingPlan]()
+        ready, located = self._take_opening(plan, batches)
+        batches = batches[len(ready) :]
         # In a cache that has to evict, one chunk's shards may have to make room for the next one's.
         is_tight = bool(self._reader.cached) and self._reader.cached.is_tight()
-        copies = self._copies(plan, batches, allocate, bool(ready), None if is_tight else following)
+        following: list[_Opening] = []
+        copies = self._copies(plan, batches, allocate, located, None if is_tight else following)
         ahead = Prefetcher(
-            copies if is_tight else _one_ahead(copies),
+            copies if is_tight else _in_a_thread(copies),
             self._depth,
             timeout=self._timeout,
             # A copy in the caller's thread could not be timed out.
@@ -60,7 +64,7 @@ class BackgroundReader:
         left = len(batches)
         try:
             while ready:
-                yield ready.pop()
+                yield ready.pop(0)
             while left:
                 batch = next(ahead)
                 left -= 1
@@ -68,34 +72,38 @@ class BackgroundReader:
                 del batch
         finally:
             rest = ahead.close()
-            if rest and not left:
-                self._opening = _Opening(following[0].state, following[0].layout, rest[0])
+            if following and not left:
+                self._opening = replace(following[0], ready=rest)
 
-    def _take_opening(self, plan: Plan, batches: range) -> list[RawBatch]:
+    def _take_opening(self, plan: Plan, batches: range) -> tuple[list[RawBatch], Copies]:
         opening, self._opening = self._opening, None
         if opening is None or not isinstance(plan, TrainingPlan) or batches.start:
-            return []
-        return [opening.batch] if (opening.state, opening.layout) == (plan.state, plan.layout) else []
+            return [], []
+        if (opening.state, opening.layout) != (plan.state, plan.layout):
+            return [], []
+        for source in self._reader.lanes.readers:
+            source.check_files()
+        return opening.ready, opening.copies[len(opening.ready) :]
 
     def _copies(
-        self,
-        plan: Plan,
-        batches: range,
-        allocate: Allocate | None,
-        has_time: bool,
-        following: list[TrainingPlan] | None,
+        self, plan: Plan, batches: range, allocate: Allocate | None, located: Copies, following: list[_Opening] | None
     ) -> Generator[Copies, None, None]:
-        """The epoch's batches, then perhaps the next one's first. Its plan is then added to `following`."""
-        count = max(self._longest_chunk // 4, 1) if has_time else 1
-        self._longest_chunk = 0
-        for copies in self._reader.copies(plan, batches, allocate, count):
-            self._longest_chunk = max(self._longest_chunk, len(copies))
+        """The epoch's batches, of which the first are `located`. Then the next one's opening, added to `following`."""
+        longest = len(located)
+        yield located.copy()
+        located.clear()
+        for copies in self._reader.copies(plan, batches[longest:], allocate, max(2 * longest, 1)):
+            longest = max(longest, len(copies))
             yield copies
             del copies
         # A download would hold up the end of this epoch.
         if following is not None and isinstance(plan, TrainingPlan) and self._reader.cached.has_read_all():
-            following.append(plan.following())
-            yield from self._reader.copies(following[0], range(1), allocate)
+            plan = plan.following()
+            count = max(min(longest // 2, len(plan) // 8), 1)  # little is wasted if that epoch never comes
+            for copies in self._reader.copies(plan, range(count), allocate, count):
+                following.append(_Opening(plan.state, plan.layout, copies))
+                yield copies
+                return
 
 
 def _makes_plain_tensors() -> bool:
@@ -103,12 +111,12 @@ def _makes_plain_tensors() -> bool:
     return not torch.is_inference_mode_enabled() and not torch.overrides.has_torch_function((None,))
 
 
-def _one_ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
+def _in_a_thread(items: Generator[T, None, None]) -> Generator[T, None, None]:
     def groups() -> Generator[Iterable[Callable[[], T]], None, None]:
         with closing(items):
             yield from ([partial(_same, item)] for item in items)
 
-    with closing(Prefetcher(groups(), 1)) as ahead:
+    with closing(Prefetcher(groups(), _CHUNKS_AHEAD)) as ahead:
         while (item := next(ahead, None)) is not None:
             yield item
 

@@ -1,5 +1,6 @@
 """The next epoch's first batch is read before this epoch ends. It is served only if it is still the right one."""
 
+import os
 import pickle
 import weakref
 
@@ -8,7 +9,7 @@ import torch
 
 from lightning_latents import BlockShuffle, LatentDataset, LatentLoader, LatentsError, Source
 from lightning_latents.loading.reading import BatchReader
-from tests.support.data import ids, numbered
+from tests.support.data import flat, ids, numbered
 from tests.support.waiting import wait_until
 
 
@@ -49,6 +50,23 @@ def test_no_batch_is_read_twice_and_each_epoch_is_what_a_resume_gives(tmp_path, 
         torch.testing.assert_close(epoch, list(fresh), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("depth", [1, 2, 40])
+def test_long_epochs_follow_the_order_however_much_was_read_ahead(tmp_path, copies, depth):
+    loader = LatentLoader(LatentDataset(numbered(tmp_path, 400)), batch_size=2, prefetch_factor=depth)
+    for _ in range(6):
+        expected = list(loader.sampler)
+        assert flat(ids(loader)) == expected
+    assert len(copies) == len({key for key, _ in copies})
+
+
+def test_a_file_that_is_cut_short_between_epochs_is_an_error_and_not_a_signal(tmp_path, copies):
+    loader = LatentLoader(LatentDataset(numbered(tmp_path, 4000)), batch_size=400)
+    slow_epoch(loader, copies)
+    os.truncate(tmp_path / "x.npy", 200)
+    with pytest.raises(LatentsError, match=r"x\.npy has 200 bytes"):
+        next(iter(loader))
+
+
 @pytest.mark.parametrize("move", ["back", "ahead", "within", "another rank"])
 def test_a_loader_that_was_moved_serves_its_new_place(dataset, copies, monkeypatch, move):
     monkeypatch.setenv("WORLD_SIZE", "2")
@@ -64,7 +82,7 @@ def test_a_loader_that_was_moved_serves_its_new_place(dataset, copies, monkeypat
     else:
         loader.set_epoch({"back": 0, "ahead": 5}[move])
     expected = list(loader.sampler)
-    assert [row for batch in ids(loader) for row in batch] == expected
+    assert flat(ids(loader)) == expected
 
 
 def test_it_is_left_out_of_a_pickle_and_freed_by_close(dataset, copies):

@@ -28,4 +28,5 @@ def test_each_tensor_is_gathered_into_a_block_of_its_own_from_the_pinned_allocat
     batches = list(LatentLoader(dataset, batch_size=4, pin_memory=True, num_workers=num_workers))
     torch.testing.assert_close(batches, expected, rtol=0, atol=0)
     addresses = [tensor.data_ptr() for batch in batches for tensor in batch.values()]
-    assert sorted(addresses) == sorted(block.data_ptr() for block in blocks)
+    assert len(set(addresses)) == len(addresses)
+    assert set(addresses) <= {block.data_ptr() for block in blocks}  # others may hold the next epoch's first batch
