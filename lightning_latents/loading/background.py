@@ -18,8 +18,6 @@ from lightning_latents.order.training import TrainingPlan
 
 T = TypeVar("T")
 
-_CHUNKS_AHEAD = 2  # an epoch's last chunk may be too short to cover the locating of the next
-
 
 @dataclass(frozen=True)
 class _Opening:
@@ -55,7 +53,7 @@ class BackgroundReader:
         following: list[_Opening] = []
         copies = self._copies(plan, batches, allocate, located, None if is_tight else following)
         ahead = Prefetcher(
-            copies if is_tight else _in_a_thread(copies),
+            copies if is_tight else _one_ahead(copies),
             self._depth,
             timeout=self._timeout,
             # A copy in the caller's thread could not be timed out.
@@ -111,12 +109,12 @@ def _makes_plain_tensors() -> bool:
     return not torch.is_inference_mode_enabled() and not torch.overrides.has_torch_function((None,))
 
 
-def _in_a_thread(items: Generator[T, None, None]) -> Generator[T, None, None]:
+def _one_ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
     def groups() -> Generator[Iterable[Callable[[], T]], None, None]:
         with closing(items):
             yield from ([partial(_same, item)] for item in items)
 
-    with closing(Prefetcher(groups(), _CHUNKS_AHEAD)) as ahead:
+    with closing(Prefetcher(groups(), 1)) as ahead:
         while (item := next(ahead, None)) is not None:
             yield item
 

@@ -84,6 +84,8 @@ class BatchReader:
     def _chunks(self, plan: Plan, batches: range, count: int) -> Generator[tuple[Located, Chunk], None, None]:
         window, is_tight = (self.cached.window(plan), self.cached.is_tight()) if self.cached else (0, False)
         while batches:
+            # While the last chunk is copied, the next epoch's first is located. So it must not be short.
+            count = len(batches) // 2 if count < len(batches) < 2 * count else count
             numbers = batches[:count]
             located = self.locate(plan, np.arange(numbers.start, numbers.stop, numbers.step))
             if self.cached:
