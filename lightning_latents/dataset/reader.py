@@ -55,17 +55,14 @@ class SourceReader:
 
     def read(self, rows: Ints, seeds: Ints | None, undecoded: Collection[str] = ()) -> dict[str, Values]:
         """`undecoded` names those of `plain_texts` that are left where they lie."""
-        self.check_files()
+        for files in self.source.table.file_sets():
+            files.check_some()
         located = self.source.table.locate(rows, self._stored_names) if self._stored_names else {}
         values: dict[str, Values] = {
             name: located[reader.stored_names[0]] if name in undecoded else reader.convert(rows, located)
             for name, reader in self._plain.items()
         }
         return values | self._read_choices(rows, seeds)
-
-    def check_files(self) -> None:
-        for files in self.source.table.file_sets():
-            files.check_some()
 
     def _read_choices(self, rows: Ints, seeds: Ints | None) -> dict[str, Values]:
         seen: GroupCounts = {}

@@ -18,6 +18,8 @@ from lightning_latents.order.training import TrainingPlan
 
 T = TypeVar("T")
 
+_FILES_CHECKED_BETWEEN_EPOCHS = 128  # that is when people replace them
+
 
 @dataclass(frozen=True)
 class _Opening:
@@ -79,14 +81,15 @@ class BackgroundReader:
             return [], []
         if (opening.state, opening.layout) != (plan.state, plan.layout):
             return [], []
-        for source in self._reader.lanes.readers:
-            source.check_files()
         return opening.ready, opening.copies[len(opening.ready) :]
 
     def _copies(
         self, plan: Plan, batches: range, allocate: Allocate | None, located: Copies, following: list[_Opening] | None
     ) -> Generator[Copies, None, None]:
         """The epoch's batches, of which the first are `located`. Then the next one's opening, added to `following`."""
+        for reader in self._reader.lanes.readers:
+            for files in reader.source.table.file_sets():
+                files.check_some(_FILES_CHECKED_BETWEEN_EPOCHS)
         longest = len(located)
         yield located.copy()
         located.clear()

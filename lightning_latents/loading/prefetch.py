@@ -4,13 +4,16 @@ Waking a thread costs the caller more than a small batch does, since the GIL the
 ahead comes back by the clock, and a caller that is ahead does a job itself instead of sleeping.
 """
 
+import atexit
+import os
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from lightning_latents.errors import LatentsError
 
@@ -36,6 +39,12 @@ class _Bell:
 
     def wait(self, seconds: float | None) -> bool:
         return self._silent.acquire(timeout=seconds or -1)
+
+
+class _Reader(threading.Thread):
+    def __init__(self, target: Callable[[], None]) -> None:
+        super().__init__(target=target, name="lightning-latents-reader", daemon=True)
+        self.starter = threading.current_thread()
 
 
 class _Task(Generic[T]):
@@ -76,13 +85,20 @@ class Prefetcher(Generic[T]):
         self._for_thread, self._for_caller = _Bell(), _Bell()
         self._asked_at, self._interval, self._job_seconds = time.perf_counter(), 0.0, _WORTH_SHARING
         self._is_asleep = self._is_stopped = False
-        self._thread = threading.Thread(target=self._serve, name="lightning-latents-reader", daemon=True)
-        self._thread.start()
+        self._thread = _Reader(self._serve)
+        _open.add(self)
+        try:
+            self._thread.start()
+        except BaseException:  # Ctrl-C, before the caller has anything to close
+            self.close()
+            raise
 
     def __iter__(self) -> "Prefetcher[T]":
         return self
 
     def __next__(self) -> T:
+        if self._is_stopped:
+            raise LatentsError("This iterator's threads are gone, as after a fork. Call iter() on the loader again.")
         now, started = time.perf_counter(), self._started
         self._interval, self._asked_at = now - self._asked_at, now
         with self._lock:
@@ -104,8 +120,10 @@ class Prefetcher(Generic[T]):
         """End the thread. Returns the next results, as far as they are ready."""
         self._is_stopped = True
         self._for_thread.ring()
-        # The garbage collector may get here from any thread, even the reader itself.
-        if threading.current_thread() is not self._thread and not sys.is_finalizing():
+        # The garbage collector may get here from any thread: even the reader itself, or one that it waits for.
+        current = threading.current_thread()
+        is_own = self._thread in (current, getattr(current, "starter", None))
+        if self._thread.is_alive() and not is_own and not sys.is_finalizing():
             self._thread.join(_LONGEST_JOIN)
         ready = []
         for task in list(self._started):
@@ -170,3 +188,23 @@ class Prefetcher(Generic[T]):
             self._waiting.append(_Task(None, error))
             return False
         return True
+
+
+_open: weakref.WeakSet[Prefetcher[Any]] = weakref.WeakSet()
+
+
+def _close_all() -> None:
+    """A thread that comes out of a call to torch while Python shuts down aborts the process."""
+    for prefetcher in list(_open):
+        if not isinstance(prefetcher._thread.starter, _Reader):  # that one closes its own
+            prefetcher.close()
+
+
+def _disown_all() -> None:
+    for prefetcher in list(_open):
+        prefetcher._is_stopped = True
+    _open.clear()
+
+
+atexit.register(_close_all)
+os.register_at_fork(after_in_child=_disown_all)

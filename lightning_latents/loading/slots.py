@@ -102,9 +102,10 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> Any:
         is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
-        if not is_plain or not value.numel() or value.requires_grad or value.is_quantized or value.is_nested:
+        if not is_plain or value.requires_grad or value.is_quantized or value.is_nested:
             return None
-        return self.slots.store(value.resolve_conj().resolve_neg()), value.nbytes, value.dtype, tuple(value.shape)
+        offset = self.slots.store(value.resolve_conj().resolve_neg()) if value.numel() else 0
+        return offset, value.nbytes, value.dtype, tuple(value.shape)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -114,6 +115,8 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, reference: Any) -> torch.Tensor:
         offset, size, dtype, shape = reference
+        if not size:
+            return torch.empty(shape, dtype=dtype)
         return as_tensor(self.slots.fetch(self.slot, offset, size, self.allocate), dtype, shape)
 
 

@@ -21,7 +21,6 @@ from lightning_latents.storage.read_ahead import request_pages
 from lightning_latents.storage.shard_cache import when_full
 from lightning_latents.storage.spans import Spans, out_of_range
 
-_FILES_CHECKED_AT_ONCE = 8
 _FILES_ASKED_WHERE_THEY_LIE = 64
 
 
@@ -116,13 +115,13 @@ class FileSet:
         if 0 < len(self.files) <= most and all(isinstance(file, LocalFile) for file in self.files):
             self._maps(np.arange(len(self.files)))
 
-    def check_some(self) -> None:
+    def check_some(self, most: int = 8) -> None:
         """Look at a few mapped files, in turn, for one that was cut short since it was mapped."""
         with _lock:
             if (mapped := _mapped.get(self)) is None:
                 return
-            start = mapped.next_check if mapped.next_check < len(mapped.maps) else 0
-            mapped.next_check = start + _FILES_CHECKED_AT_ONCE
+            start = mapped.next_check if max(mapped.next_check, most) < len(mapped.maps) else 0
+            mapped.next_check = start + most
             maps = mapped.maps[start : mapped.next_check].tolist()
         for file_map in filter(None, maps):
             file_map.check()

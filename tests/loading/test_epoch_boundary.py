@@ -4,6 +4,7 @@ import os
 import pickle
 import weakref
 
+import numpy as np
 import pytest
 import torch
 
@@ -59,12 +60,15 @@ def test_long_epochs_follow_the_order_however_much_was_read_ahead(tmp_path, copi
     assert len(copies) == len({key for key, _ in copies})
 
 
-def test_a_file_that_is_cut_short_between_epochs_is_an_error_and_not_a_signal(tmp_path, copies):
-    loader = LatentLoader(LatentDataset(numbered(tmp_path, 4000)), batch_size=400)
-    slow_epoch(loader, copies)
-    os.truncate(tmp_path / "x.npy", 200)
-    with pytest.raises(LatentsError, match=r"x\.npy has 200 bytes"):
-        next(iter(loader))
+@pytest.mark.parametrize("shard", [0, 13, 39])
+def test_a_file_that_is_cut_short_between_epochs_is_an_error_and_not_a_signal(tmp_path, shard):
+    for number in range(40):
+        np.save(tmp_path / f"shard_{number}.npy", np.zeros((50, 256), np.float32))
+    loader = LatentLoader(LatentDataset(tmp_path), batch_size=10)
+    list(loader)
+    os.truncate(tmp_path / f"shard_{shard}.npy", 200)
+    with pytest.raises(LatentsError, match=rf"shard_{shard}\.npy has 200 bytes"):
+        list(loader)
 
 
 @pytest.mark.parametrize("move", ["back", "ahead", "within", "another rank"])

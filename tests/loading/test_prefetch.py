@@ -1,15 +1,19 @@
 import itertools
 import random
+import subprocess
 import sys
 import threading
 import time
 from contextlib import closing
 from functools import partial
+from queue import SimpleQueue
 
 import pytest
 
 from lightning_latents import LatentsError
+from lightning_latents.loading import prefetch
 from lightning_latents.loading.prefetch import Prefetcher
+from tests.support.data import numbered
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.timeout(60)
@@ -92,3 +96,55 @@ def test_each_job_is_done_once_however_the_threads_interleave(depth, shares):
     finally:
         sys.setswitchinterval(interval)
     assert found == sorted(done) == list(range(1500))
+
+
+def test_an_interrupted_start_leaves_no_thread(monkeypatch):
+    threads, start = [], threading.Thread.start
+
+    def interrupted(thread):
+        start(thread)
+        threads.append(thread)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        Prefetcher(one_group(int, 9), 2)
+    assert not threads[0].is_alive()
+
+
+def test_a_thread_that_the_reader_waits_for_can_close_it(monkeypatch):
+    """The garbage collector does that, to an abandoned iterator."""
+    monkeypatch.setattr(prefetch, "_LONGEST_JOIN", 1000)
+    made, closed = SimpleQueue(), threading.Event()
+
+    def groups():
+        with closing(Prefetcher(one_group(lambda _: made.get().close() or closed.set(), 1), 1)) as inner:
+            next(inner)
+        yield []
+
+    made.put(Prefetcher(groups(), 1))
+    assert closed.wait(30)
+
+
+ENDS_MID_EPOCH = """
+import atexit, os, sys, threading
+atexit.register(lambda: print("threads", threading.active_count()))  # runs after the loader's own handler
+from lightning_latents import LatentDataset, LatentLoader, LatentsError
+
+loader = LatentLoader(LatentDataset(sys.argv[1]), batch_size=2, prefetch_factor=8)
+batches = iter(loader)
+next(batches)
+if not (child := os.fork()):
+    try:
+        next(batches)
+    except LatentsError as error:
+        print("after a fork" in str(error), len(list(loader)), flush=True)
+    os._exit(0)
+os.waitpid(child, 0)
+"""
+
+
+def test_an_open_iterator_neither_hangs_a_forked_child_nor_outlives_the_program(tmp_path):
+    command = [sys.executable, "-c", ENDS_MID_EPOCH, numbered(tmp_path, 400)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=50, check=True)
+    assert result.stdout.splitlines() == ["True 199", "threads 1"]

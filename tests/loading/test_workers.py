@@ -15,6 +15,8 @@ import torch
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 from lightning_latents import LatentDataset, LatentLoader, LatentsError
+from lightning_latents.loading.recycling import Recycler
+from lightning_latents.loading.slots import Slots
 from tests.support.data import flat, ids, numbered
 from tests.support.garbage import collecting, lay_mine
 from tests.support.ranks import context, launch, run_ranks
@@ -207,3 +209,10 @@ def test_large_batches_do_not_pass_through_dev_shm(tmp_path):
         used = bytes_in_dev_shm(os.getpid())
         assert torch.is_tensor(batch["big"]) and (used >= 32 * 2**20 if kind is DataLoader else used < 2**20)
         del batches, batch
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.float8_e4m3fn, torch.bfloat16, torch.bool])
+def test_empty_tensors_of_any_dtype_come_from_a_worker(dtype):
+    slots = Slots(1)
+    (found,) = slots.unpack(0, slots.pack([torch.empty((0, 3), dtype=dtype)]), Recycler())
+    assert (found.shape, found.dtype) == ((0, 3), dtype)
