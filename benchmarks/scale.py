@@ -57,16 +57,20 @@ def epochs(run: Run) -> None:
     workload = DIT.shrunk(run.size.shrink)
     folder = run.data(workload, "safetensors", "datasets:write_safetensors")
     lines = []
-    cases = {"no workers": {}, "2 workers": {"num_workers": 2}}
-    cases["2 persistent workers"] = {"num_workers": 2, "persistent_workers": True}
-    count = 50 if run.size.shrink == 1 else 10
-    for name, options in cases.items():
+    epochs = 50 if run.size.shrink == 1 else 10
+    cases = [
+        ("no workers", epochs, {}),
+        ("no workers", 20 * epochs, {}),  # tells a leak from the allocator's stock for each thread, which is bounded
+        ("2 workers", epochs, {"num_workers": 2}),
+        ("2 persistent workers", epochs, {"num_workers": 2, "persistent_workers": True}),
+    ]
+    for name, count, options in cases:
         memory, descriptors = zip(*run.servers.call("scale_tasks:many_epochs", folder, workload, count, options))  # noqa: B905
         # The most in the second and in the last fifth of the run, as the allocator's stock varies from epoch to epoch.
         fifth = count // 5
         early, late = ([max(each[at : at + fifth]) for each in (memory, descriptors)] for at in (fifth, 4 * fifth))
-        lines.append([name, digits(early[0] / 1e6), digits(late[0] / 1e6), str(early[1]), str(late[1])])
+        lines.append([name, str(count), digits(early[0] / 1e6), digits(late[0] / 1e6), str(early[1]), str(late[1])])
         run.report.at_most(f"{count} epochs, {name}: private MB gained", [(late[0] - early[0]) / 1e6], _FLAT_MEGABYTES)
         run.report.at_most(f"{count} epochs, {name}: descriptors gained", [late[1] - early[1]], 0)
-    header = ["Loader", "Private MB, early", "Private MB, late", "Descriptors, early", "Descriptors, late"]
-    run.report.add(f"{count} epochs", header, lines)
+    header = ["Loader", "Epochs", "Private MB, early", "Private MB, late", "Descriptors, early", "Descriptors, late"]
+    run.report.add("Many epochs", header, lines)

@@ -14,7 +14,7 @@ from lightning_latents.formats.table import spread
 from lightning_latents.order.groups import groups
 from lightning_latents.order.hashing import Ints
 from lightning_latents.order.recipe import Lane, Recipe, Settings, SourceFacts
-from lightning_latents.order.selection import Selection
+from lightning_latents.order.selection import AllRows, Selection
 from lightning_latents.storage.fileset import FileSet
 from lightning_latents.storage.ranges import probing
 
@@ -40,6 +40,7 @@ class Lanes:
                 lanes.append(Lane(number, label, selection.count, selection.count_below(source.table.shard_ends)))
                 self._selections.append(selection)
         self.recipe = Recipe(tuple(facts), tuple(lanes), settings)
+        self._selects_all = all(isinstance(selection, AllRows) for selection in self._selections)
         self._sources = np.array([lane.source for lane in lanes])
         if settings.bucket_by is not None:
             with probing():
@@ -55,6 +56,8 @@ class Lanes:
 
     def stored_rows(self, lanes: Ints, indices: Ints) -> tuple[Ints, Ints]:
         """The source and the stored row of each draw."""
+        if self._selects_all:
+            return self._sources[lanes], indices
         rows = np.empty_like(indices)
         for lane, members in groups(lanes):
             rows[members] = self._selections[lane].rows(indices[members])

@@ -60,6 +60,10 @@ class Cells:
         shaped = [(places, part.shapes) for places, part in parts if part.shapes is not None]
         if not shaped:
             return cls(spans)
+        # Where formats fix a shape, it is one line that is broadcast to all rows.
+        lines = {part[:1].tobytes() if part.strides[0] == 0 and len(part) else None for _, part in shaped}
+        if len(shaped) == len(parts) and len(lines) == 1 and None not in lines:
+            return cls(spans, np.broadcast_to(shaped[0][1][0], (count, shaped[0][1].shape[1])))
         shapes = np.full((count, max(part.shape[1] for _, part in shaped)), -1)
         for places, part in shaped:
             shapes[places, : part.shape[1]] = part

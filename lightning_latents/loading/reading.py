@@ -16,7 +16,7 @@ from lightning_latents.order.plan import Draws, Plan
 
 # Rows are planned and located many batches at a time, up to these bounds. Locating is usually arithmetic. Where it is
 # slow it has read or decoded the rows, which takes memory and holds up the next batch, so the bound is lower.
-_MOST_ROWS = 16_384
+_MOST_ROWS, _MOST_BATCHES = 32_768, 1024
 _MOST_BYTES = 256 * 2**20
 _MOST_BYTES_IF_SLOW = 16 * 2**20
 _SLOW_SECONDS, _SLOW_SECONDS_PER_ROW, _SLOW_SECONDS_PER_BYTE = 1e-3, 1e-6, 1e-10
@@ -107,8 +107,9 @@ class BatchReader:
     def _next_count(self, count: int, rows: int, seconds: float) -> int:
         row_bytes = self.lanes.row_bytes
         is_slow = seconds > _SLOW_SECONDS + rows * (_SLOW_SECONDS_PER_ROW + _SLOW_SECONDS_PER_BYTE * row_bytes)
-        most_rows = min(_MOST_ROWS, (_MOST_BYTES_IF_SLOW if is_slow else _MOST_BYTES) // row_bytes)
-        return max(1, min(4 * count, count * most_rows // rows))
+        most_rows = min(len(self.lanes.readers), 2) * _MOST_ROWS  # each source pays NumPy's overhead anew
+        most_rows = min(most_rows, (_MOST_BYTES_IF_SLOW if is_slow else _MOST_BYTES) // row_bytes)
+        return max(1, min(4 * count, count * most_rows // rows, _MOST_BATCHES))
 
 
 def _call(copy: Callable[[], RawBatch]) -> RawBatch:

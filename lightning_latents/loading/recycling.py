@@ -10,7 +10,8 @@ import numpy as np
 
 from lightning_latents.storage.spans import Bytes
 
-_LARGEST_KEPT_BY_LIBC = 2**22
+_LARGEST_KEPT_BY_LIBC = 2**24
+_LARGEST_THRESHOLD = 31 * 2**20  # glibc learns nothing from a larger block
 _SMALLEST_RECYCLED = 2**17
 _MOST_SPARE_BLOCKS = 4  # of one size
 _MOST_SIZES = 8
@@ -23,11 +24,11 @@ class Recycler:
         self._spare: dict[int, deque[Bytes]] = {}
 
     def for_batches_of(self, size: int) -> "Recycler | None":
-        """None where NumPy's own allocation will do. A gather into given memory has more overhead."""
+        """None where NumPy's own allocation will do. A gather into given memory needs torch, and wakes its threads."""
         if size >= _LARGEST_KEPT_BY_LIBC:
             return self
         # Once glibc has freed a block, it keeps up to twice as many free bytes (see mallopt). No page is touched.
-        np.empty(4 * size, np.uint8)
+        np.empty(min(4 * size, _LARGEST_THRESHOLD), np.uint8)
         return None
 
     def __call__(self, size: int) -> Bytes:

@@ -1,6 +1,7 @@
 """A keyed permutation of `range(size)` that can be evaluated anywhere, with no table."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
@@ -31,6 +32,11 @@ def permute(indices: Ints, size: int, key: int | Keys) -> Ints:
     return values.view(np.int64)
 
 
+@lru_cache(maxsize=256)
+def _round_keys(key: int) -> tuple[np.uint64, ...]:
+    return tuple(np.uint64(hash_int(key, round_number)) for round_number in range(_ROUNDS))
+
+
 def _feistel(values: Keys, size: int, key: int | Keys) -> Keys:
     """Treat a value as a cell of a near-square rectangle, and add a hash of each coordinate to the other in turn."""
     side = math.isqrt(size - 1) + 1
@@ -38,9 +44,7 @@ def _feistel(values: Keys, size: int, key: int | Keys) -> Keys:
     left = values // width
     right = values - left * width
     for round_number in range(_ROUNDS):
-        mixed = right + (
-            np.uint64(hash_int(key, round_number)) if isinstance(key, int) else hash_arrays(key, round_number)
-        )
+        mixed = right + (_round_keys(key)[round_number] if isinstance(key, int) else hash_arrays(key, round_number))
         mixed *= _FIRST_MULTIPLIER
         mixed ^= mixed >> _HALF
         mixed *= _SECOND_MULTIPLIER

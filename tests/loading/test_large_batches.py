@@ -11,7 +11,7 @@ from lightning_latents.dataset.tensors import as_tensor
 from lightning_latents.loading.recycling import Recycler
 from tests.support.data import flat, ids, numbered
 
-WIDTH = 2**18
+WIDTH = 2**20
 
 KEEPERS = {
     "the tensor": lambda wide: wide,
