@@ -7,6 +7,7 @@ be narrowed, and keeps its memory alive. So a copy cannot leave the file, howeve
 import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ Bytes = npt.NDArray[np.uint8]
 _LARGEST_WINDOW = 2**62
 _MOST_ITEMS_UNDER_GIL = 500  # NumPy keeps the GIL for so few items of a flat array, however large they are
 _LARGEST_ITEM = 2**30
+# torch copies a longer row with a slower loop, and wakes its threads for each one.
+_LONGEST_MEMCPY, _SHORTEST_QUICK_PIECE = 2**15 - 1, 2**12
 _PIECE = 64
 _UP_TO = np.tri(_PIECE, dtype=bool)  # line `i` is true up to place `i`
 
@@ -147,11 +150,7 @@ class Rows:
             return self._copy_in_halves(self._addresses[which], out)
         indices = self._indices[which]
         if out is not None:
-            # NumPy cannot index into a given buffer, and `np.take` would first copy the whole window.
-            import torch
-
-            window, target = torch.from_numpy(self._window), torch.from_numpy(out)
-            torch.index_select(window, 0, torch.from_numpy(indices), out=target)
+            _select_into(self._window, indices, out)
             return out
         copied: Bytes
         if len(indices) > _MOST_ITEMS_UNDER_GIL and self._size <= _LARGEST_ITEM:
@@ -171,6 +170,24 @@ class Rows:
         for half in (is_low, ~is_low):
             out[half] = Rows(addresses[half], self._size, self._owners).copy(slice(None))
         return out
+
+
+def _select_into(window: Bytes, indices: Ints, out: Bytes) -> None:
+    """NumPy cannot index into a given buffer, and `np.take` would first copy the whole window."""
+    import torch
+
+    (length, size), piece = window.shape, _quick_piece(window.shape[1])
+    if piece < size and out.flags.c_contiguous:
+        window = np.asarray(_Window(window.ctypes.data, length + size - piece, piece))
+        indices, out = (indices[:, None] + np.arange(0, size, piece)).reshape(-1), out.reshape(-1, piece)
+    torch.index_select(torch.from_numpy(window), 0, torch.from_numpy(indices), out=torch.from_numpy(out))
+
+
+@lru_cache(maxsize=256)
+def _quick_piece(size: int) -> int:
+    """The longest equal part of a row that torch copies with `memcpy`. The whole row, if it has none."""
+    counts = np.arange(-(-size // _LONGEST_MEMCPY), size // _SHORTEST_QUICK_PIECE + 1)
+    return size // int(next(iter(counts[size % counts == 0]), 1))
 
 
 class _Window:

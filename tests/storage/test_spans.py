@@ -66,6 +66,16 @@ def test_spans_beside_unreadable_pages_are_copied_without_touching_them():
             assert spans.joined().tobytes() == b"".join(value + b"\0" for value in expected)
 
 
+@pytest.mark.parametrize("size", [32_767, 32_768, 32_771, 2 * 32_771, 77 * 768 * 2, 3 * 2**20])  # 32,771 is prime
+@pytest.mark.parametrize("step", [1, 2])
+def test_long_rows_are_copied_whole_into_given_memory(size, step):
+    content = np.random.default_rng(size).bytes(size + 9)
+    offsets = np.array([9, 0, 5])
+    out = np.zeros((3 * step, size), np.uint8)[::step]
+    Spans.within(content, offsets, size).gather(size, out)
+    assert [row.tobytes() for row in out] == [content[at : at + size] for at in offsets]
+
+
 @pytest.mark.parametrize("into_given", [False, True])
 def test_a_window_too_large_for_numpy_is_split(monkeypatch, into_given):
     monkeypatch.setattr(spans_module, "_LARGEST_WINDOW", 5000)
