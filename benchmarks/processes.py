@@ -21,6 +21,9 @@ from typing import Any
 _LONGEST_STEP = 600
 _LONGEST_EXIT = 15
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
+# glibc may hand each freed batch back to the kernel, which can halve a loader's speed. Ours sees to that itself.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
+_OUR_MODULES = ("ours", "remote_ours", "scale_tasks")
 
 
 class TaskFailed(Exception):
@@ -102,13 +105,14 @@ class Servers:
             python = self._peers_python if module.startswith("peers.") else Path(sys.executable)
             if not python.exists():
                 raise TaskFailed(f"{python} is missing. `make bench` makes the peers' environment; or give --peers.")
+            help_for_peers = {} if module in _OUR_MODULES else _KEEP_FREED_MEMORY
             ours, theirs = socket.socketpair()
             with theirs:
                 process = subprocess.Popen(
                     [python, "-m", "benchmarks.processes", module, str(theirs.fileno())],
                     pass_fds=[theirs.fileno()],
                     cwd=Path(__file__).parents[1],
-                    env=os.environ | _ENVIRONMENT | {"LIGHTNING_LATENTS_CACHE": str(self._cache)},
+                    env=os.environ | _ENVIRONMENT | help_for_peers | {"LIGHTNING_LATENTS_CACHE": str(self._cache)},
                 )
             self._servers[module] = process, ours
         return self._servers[module][1]

@@ -19,6 +19,7 @@ from benchmarks.workloads import Workload
 Results = dict[str, list[Window]]
 
 _FEW_BYTES = 10**7
+_TRIAL_WINDOWS = 3  # one slow window must not cost a peer its best setting
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Run:
             rates = []
             for entry in entries:
                 with self._warmed_up(entry, workload, step) as task:
-                    rates.append(task.step(self.size.window).rate)
+                    rates.append(median_rate([task.step(self.size.window) for _ in range(_TRIAL_WINDOWS)]))
             entries = [entries[rates.index(max(rates))]]
             self.settings[name] = entries[0].options
         with self._warmed_up(entries[0], workload, step) as task:
