@@ -38,6 +38,11 @@ def bytes_from_disk(processes: list[int]) -> int:
     return _total(processes, "io", ("read_bytes:",))
 
 
+def stolen_seconds() -> float:
+    """For how long, over all cores, the host has kept this virtual machine waiting."""
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
+
+
 def descriptors() -> int:
     return len(os.listdir("/proc/self/fd"))
 
