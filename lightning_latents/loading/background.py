@@ -1,5 +1,6 @@
 """Read without workers: one thread locates the coming rows and requests their pages, and another copies batches."""
 
+import weakref
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,7 @@ from lightning_latents.order.plan import Plan
 from lightning_latents.order.recipe import Layout
 from lightning_latents.order.state import State
 from lightning_latents.order.training import TrainingPlan
+from lightning_latents.storage.shard_cache import when_full
 
 T = TypeVar("T")
 
@@ -74,6 +76,7 @@ class BackgroundReader:
             rest = ahead.close()
             if following and not left:
                 self._opening = replace(following[0], ready=rest)
+                _with_openings[id(self)] = self
 
     def _take_opening(self, plan: Plan, batches: range) -> tuple[list[RawBatch], Copies]:
         opening, self._opening = self._opening, None
@@ -98,13 +101,26 @@ class BackgroundReader:
             yield copies
             del copies
         # A download would hold up the end of this epoch.
-        if following is not None and isinstance(plan, TrainingPlan) and self._reader.cached.has_read_all():
+        if following is not None and isinstance(plan, TrainingPlan) and self._reader.cached.are_all_mapped():
             plan = plan.following()
             count = max(min(longest // 2, len(plan) // 8), 1)  # little is wasted if that epoch never comes
             for copies in self._reader.copies(plan, range(count), allocate, count):
                 following.append(_Opening(plan.state, plan.layout, copies))
                 yield copies
                 return
+
+
+_with_openings: weakref.WeakValueDictionary[int, BackgroundReader] = weakref.WeakValueDictionary()
+
+
+def _forget_openings() -> None:
+    """Located rows keep their shards mapped, and so in the cache."""
+    for reference in _with_openings.valuerefs():
+        if reader := reference():
+            reader.forget()
+
+
+when_full.append(_forget_openings)
 
 
 def _makes_plain_tensors() -> bool:

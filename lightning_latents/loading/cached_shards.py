@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import numpy.typing as npt
 
 from lightning_latents.config import BlockShuffle
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.table import Table
+from lightning_latents.loading.cache_claims import Claim, claimed_bytes
 from lightning_latents.order.evaluation import EvaluationPlan
 from lightning_latents.order.groups import groups
 from lightning_latents.order.hashing import Ints
@@ -31,6 +33,8 @@ class _Part:
     numbers: Ints  # of each of the table's shards, among all of the loader's
     largest: Ints  # the bytes of its 0, 1, 2, ... largest shards that hold selected rows
     shard_rows: float  # a shard's mean share of the sparsest lane
+    homes: Ints  # pairs of a shard's number and one of its files
+    claim: Claim
 
     def bytes_of(self, count: int) -> int:
         return int(self.largest[min(count, len(self.largest) - 1)])
@@ -48,7 +52,7 @@ class CachedShards:
         for source, reader in enumerate(lanes.readers):
             if reader.source.table.files.is_cached and reader.source.config.weight != 0:
                 self._add(source, reader.source.table, Cache.of(reader.source.config).shards)
-        self._is_new = np.ones(len(self.sizes), bool)  # not yet read by this process
+        self._demand = int(self.sizes[self.used].sum())
 
     def __bool__(self) -> bool:
         return bool(self._parts)
@@ -61,6 +65,8 @@ class CachedShards:
         shards = (tuple(table.shard_files(shard)) for shard in range(len(table.shard_rows)))
         numbers = len(self.sizes) + np.array([known.setdefault(files, len(known)) for files in shards])
         file_sizes = sizes_in_cache(table.files.files)
+        first = len(self.sizes)
+        homes = np.array([(first + place, number) for files, place in known.items() for number in files], np.int64)
         self._files += [(source, files) for files in known]
         self.sizes = np.append(self.sizes, [sum(file_sizes[number] for number in files) for files in known])
 
@@ -69,7 +75,10 @@ class CachedShards:
         self.used = np.append(self.used, used)
         shard_rows = min(lane.rows / np.count_nonzero(mask) for lane, mask in zip(lanes, filled, strict=True))
         largest = np.cumsum([0, *np.sort(self.sizes[used])[::-1]])
-        self._parts[source] = _Part(table, cache, numbers, largest, float(shard_rows))
+        ends = table.files.files[0].identity, table.files.files[-1].identity
+        claim = Claim(cache.path, ends, self.sizes[first:] * np.isin(first + np.arange(len(known)), used))
+        claim.register()
+        self._parts[source] = _Part(table, cache, numbers, largest, float(shard_rows), homes.reshape(-1, 2), claim)
 
     def entries(self, shard: int) -> list[Entry]:
         source, numbers = self._files[shard]
@@ -101,12 +110,27 @@ class CachedShards:
         caches = {part.cache.path: part.cache for part in self._parts.values()}.values()
         return sum(cache.limit or _disk(cache.path)[0] for cache in caches)
 
+    def count_neighbours(self) -> None:
+        """Take other loaders into account from now on. Workers cannot see them, and inherit the count."""
+        for part in self._parts.values():
+            part.claim.register()  # it may have been unpickled
+        self._demand = claimed_bytes({part.cache.path for part in self._parts.values()})
+
     def is_tight(self) -> bool:
         """Whether shards will have to be evicted."""
-        return int(self.sizes[self.used].sum()) > self.room()
+        return self._demand > self.room()
 
-    def has_read_all(self) -> bool:
-        return not self._is_new[self.used].any()
+    def are_all_mapped(self) -> bool:
+        """Then nobody can evict them, so reading downloads nothing."""
+        return bool(self._are_mapped()[self.used].all())
+
+    def _are_mapped(self) -> npt.NDArray[np.bool_]:
+        """A shard's other files may hold fields that are never read."""
+        are_mapped: npt.NDArray[np.bool_] = self.sizes == 0
+        for part in self._parts.values():
+            shards, files = part.homes.T
+            are_mapped[shards[part.table.files.are_mapped()[files]]] = True
+        return are_mapped
 
     def check_room(self, plan: Plan) -> None:
         """A batch can straddle two windows, and the next window is fetched while one is read. So a node needs two."""
@@ -140,16 +164,15 @@ class CachedShards:
     def hold(self, sources: Ints, rows: Ints, bounds: list[int], window: int, is_tight: bool) -> int:
         """How many of these batches to locate together, which maps all of their shards.
 
-        That is as many as need one window of shards: of new ones, or in a cache that `is_tight`, of any. There the maps
-        of all other shards are released.
+        That is as many as need one window of shards: of unmapped ones, or in a cache that `is_tight`, of any. There the
+        maps of all other shards are released.
         """
-        if not is_tight and self.has_read_all():
+        if not is_tight and self.are_all_mapped():
             return len(bounds) - 1
         shards, firsts, _ = self.visits(sources, rows, bounds)
         order = np.argsort(firsts, kind="stable")
-        costs = np.cumsum((self.sizes[shards] * (is_tight | self._is_new[shards]))[order])
+        costs = np.cumsum((self.sizes[shards] * (is_tight | ~self._are_mapped()[shards]))[order])
         count = max(int(firsts[order][costs > window].min(initial=len(bounds) - 1)), 1)
-        self._is_new[shards[firsts < count]] = False
         if is_tight:
             self.release(shards[firsts < count].tolist())
         return count

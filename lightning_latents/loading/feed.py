@@ -171,8 +171,10 @@ class Feed:
                 self.options, self.reader.training, self.device, len(self.whole_plan()) * layout.batch_size
             )
             finished = self._finished(plan, numbers, delivery.pins, worker_init_fn)
-            if self.reader.cached and (not self.reader.cached.has_read_all() or self.reader.cached.is_tight()):
-                finished = fetching_ahead(self.lanes, self.reader.cached, plan, numbers, finished)
+            if cached := self.reader.cached:
+                cached.count_neighbours()
+                if cached.is_tight() or not cached.are_all_mapped():
+                    finished = fetching_ahead(self.lanes, cached, plan, numbers, finished)
             with closing(finished):
                 for number in numbers:
                     batch = delivery(next(finished))

@@ -126,6 +126,11 @@ class FileSet:
         for file_map in filter(None, maps):
             file_map.check()
 
+    def are_mapped(self) -> np.ndarray[Any, Any]:
+        with _lock:
+            mapped = _mapped.get(self)
+            return np.zeros(len(self.files), bool) if mapped is None else mapped.addresses != 0
+
     def release(self) -> None:
         with _lock:
             _mapped.pop(self, None)

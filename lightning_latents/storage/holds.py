@@ -10,6 +10,7 @@ import hashlib
 import os
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ class Holds:
     def __init__(self, path: Path) -> None:
         self._path, self._process = path, os.getpid()
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        weakref.finalize(self, _close_if_deleted, self._descriptor).atexit = False
         self._turn = threading.Lock()
         self._counts: Counter[str] = Counter()
         self._counting = threading.RLock()  # the garbage collector may call `release` at any point
@@ -87,6 +89,12 @@ class Holds:
             f"Another process has had {self._path} locked for {_LONGEST_WAIT:.0f} seconds. It may be suspended: "
             "continue or end it, or set another cache_dir."
         )
+
+
+def _close_if_deleted(descriptor: int) -> None:
+    """A forked child drops the objects that it inherited, and must keep the locks that it has taken since."""
+    if os.fstat(descriptor).st_nlink == 0:
+        os.close(descriptor)
 
 
 def _byte(name: str) -> int:

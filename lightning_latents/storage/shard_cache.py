@@ -30,6 +30,7 @@ logger = logging.getLogger("lightning_latents")
 _SILENT_SECONDS = 20.0
 _LONGEST_HEARTBEAT = 900
 _MOST_ATTEMPTS = 4
+_PAUSE_FOR_DELETION = 0.1
 _LONGEST_WAIT_FOR_ROOM = 30.0
 _SHARE_OF_MEMORY = 1 / 16
 
@@ -114,6 +115,16 @@ class Entry:
                 self._try_to_store(shelf, distance)
 
     def _map_stored(self) -> Map:
+        for _ in range(_MOST_ATTEMPTS - 1):
+            try:
+                return self._try_to_map()
+            except LatentsError as error:
+                if not isinstance(error.__cause__, FileNotFoundError):  # else someone is deleting the cache
+                    raise
+                time.sleep(_PAUSE_FOR_DELETION)
+        return self._try_to_map()
+
+    def _try_to_map(self) -> Map:
         with self.cache.shelf() as shelf:
             with shelf.holds.turn():
                 shelf.holds.take(self.name)
