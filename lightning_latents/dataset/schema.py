@@ -15,6 +15,7 @@ from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.table import Cells
 from lightning_latents.order.hashing import Ints
+from lightning_latents.storage.ranges import is_probe, takes_requests
 
 METADATA_FIELDS = ("_source", "_row", "_seed", "_valid")
 
@@ -84,7 +85,10 @@ def stack_within_buckets(
 
 
 def _shapes(reader: SourceReader, name: str, rows: Ints) -> Iterator[tuple[int, ...]]:
-    for cells in (cells for run in in_runs(rows) for cells in reader.variants(name, run)):
+    # Each run would wait for its own requests, and probed rows are all kept anyway.
+    files = reader.source.table.files.files
+    at_once = is_probe(len(rows)) and len(files) > 0 and takes_requests(files[0])
+    for cells in (cells for run in ([rows] if at_once else in_runs(rows)) for cells in reader.variants(name, run)):
         assert isinstance(cells, Cells)
         assert cells.shapes is not None
         yield from map(shape_of, cells.shapes)

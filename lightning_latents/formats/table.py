@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from lightning_latents.order.hashing import Ints
 from lightning_latents.storage.files import File
 from lightning_latents.storage.fileset import FileSet
+from lightning_latents.storage.ranges import read_ranges
 from lightning_latents.storage.spans import Spans
 
 if TYPE_CHECKING:
@@ -130,10 +132,15 @@ def spread(count: int, most: int) -> list[int]:
 
 
 def sample_files(files: Sequence[File]) -> Iterator[bytes]:
-    for number in spread(len(files), _SAMPLED_FILES):
-        file = files[number]
+    chosen = [files[number] for number in spread(len(files), _SAMPLED_FILES)]
+    ranges = [_sampled_ranges(file.size) for file in chosen]
+    contents = iter(read_ranges([(file, *each) for file, own in zip(chosen, ranges, strict=True) for each in own]))
+    for file, own in zip(chosen, ranges, strict=True):
         yield file.size.to_bytes(8, "little")
-        if file.size <= _SAMPLES_PER_FILE * _SAMPLE_BYTES:
-            yield file.read(0, file.size)
-        else:
-            yield from (file.read(at, _SAMPLE_BYTES) for at in spread(file.size - _SAMPLE_BYTES + 1, _SAMPLES_PER_FILE))
+        yield from islice(contents, len(own))
+
+
+def _sampled_ranges(size: int) -> list[tuple[int, int]]:
+    if size <= _SAMPLES_PER_FILE * _SAMPLE_BYTES:
+        return [(0, size)]
+    return [(at, _SAMPLE_BYTES) for at in spread(size - _SAMPLE_BYTES + 1, _SAMPLES_PER_FILE)]

@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from lightning_latents.order.hashing import Ints
+from lightning_latents.storage.fetched import FetchedFile
 from lightning_latents.storage.files import File
 from lightning_latents.storage.spans import Spans
 
@@ -59,6 +60,18 @@ def probe(files: Sequence[File], offsets: Ints, sizes: Ints) -> Spans:
     for (file, start, _), content in zip(requests, contents, strict=True):
         known.setdefault(file, []).append((start, content))
     return Spans.of_values([find(*item) or b"" for item in wanted])
+
+
+def takes_requests(file: File) -> bool:
+    """Whether a read is a request for those bytes alone. Many are then best made together; inflating is not."""
+    return isinstance(file, FetchedFile)
+
+
+def read_ranges(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
+    """Each is a file, an offset and a size."""
+    if all(takes_requests(file) for file, _, _ in ranges):
+        return in_parallel(lambda item: item[0].read(item[1], item[2]), ranges)
+    return [file.read(offset, size) for file, offset, size in ranges]
 
 
 def in_parallel(request: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

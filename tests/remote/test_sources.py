@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from safetensors.numpy import save_file
 
 from lightning_latents import LatentDataset, LatentsError, Source
 from lightning_latents.dataset.dataset import opened_sources
+from lightning_latents.storage import store
 from lightning_latents.storage.location import find_location
 from tests.formats.indexed_support import assert_same, fingerprint, read_all, read_shuffled, write_mds
 from tests.remote.support import FIXTURES, SERVER, SHARD_ROWS, cached_files, checked_ids, heavy, loader_of
@@ -58,6 +60,21 @@ def test_opening_mds_downloads_no_shard(server, proxy, tmp_path):
     local = write_large_mds(tmp_path / "mds", 8, 200)
     assert fingerprint(server.upload(local, "large-mds")) == fingerprint(local)
     assert proxy.downloads() == []
+
+
+def test_opening_asks_for_its_samples_side_by_side(server, tmp_path, monkeypatch):
+    """With a distant store, the time to open is the number of round trips that follow each other."""
+    url, send, askers = server.upload(write_large_mds(tmp_path / "mds", 8, 200), "distant-mds"), store.send, []
+
+    def noting(request):
+        if request.span:
+            askers.append(threading.current_thread())
+        return send(request)
+
+    monkeypatch.setattr(store, "send", noting)
+    loader_of(url)
+    assert len(askers) > 16
+    assert askers.count(threading.current_thread()) <= 4
 
 
 def test_inflated_shards_count_against_the_limit(server, tmp_path):
