@@ -19,7 +19,7 @@ from lightning_latents.errors import LatentsError
 
 T = TypeVar("T")
 
-_LONGEST_JOIN = 5.0
+_LONGEST_JOIN, _LONGEST_EXIT = 5.0, 0.01
 _SHORTEST_NAP = 0.001
 _MOST_NAPS = 4  # in a row. Then the caller is busy with something else, and has to ring.
 _WORTH_SHARING = 0.0001  # seconds of a job
@@ -45,6 +45,15 @@ class _Reader(threading.Thread):
     def __init__(self, target: Callable[[], None]) -> None:
         super().__init__(target=target, name="lightning-latents-reader", daemon=True)
         self.starter = threading.current_thread()
+
+    def wait_for_end(self) -> None:
+        """Before Python 3.13, `join` returns while the thread still has its glibc arena. The next epoch's thread would
+        then fill another arena with freed batches."""
+        if self.is_alive():
+            self.join(_LONGEST_JOIN)
+        deadline = time.perf_counter() + _LONGEST_EXIT
+        while os.path.exists(f"/proc/self/task/{self.native_id}") and time.perf_counter() < deadline:
+            os.sched_yield()
 
 
 class _Task(Generic[T]):
@@ -123,8 +132,8 @@ class Prefetcher(Generic[T]):
         # The garbage collector may get here from any thread: even the reader itself, or one that it waits for.
         current = threading.current_thread()
         is_own = self._thread in (current, getattr(current, "starter", None))
-        if self._thread.is_alive() and not is_own and not sys.is_finalizing():
-            self._thread.join(_LONGEST_JOIN)
+        if not is_own and not sys.is_finalizing():
+            self._thread.wait_for_end()
         ready = []
         for task in list(self._started):
             if not isinstance(task.outcome, tuple):

@@ -1,4 +1,5 @@
 import itertools
+import os
 import random
 import subprocess
 import sys
@@ -148,3 +149,13 @@ def test_an_open_iterator_neither_hangs_a_forked_child_nor_outlives_the_program(
     command = [sys.executable, "-c", ENDS_MID_EPOCH, numbered(tmp_path, 400)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=50, check=True)
     assert result.stdout.splitlines() == ["True 199", "threads 1"]
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs /proc")
+def test_the_kernel_has_let_go_of_the_thread_when_close_returns(monkeypatch):
+    monkeypatch.setattr(prefetch, "_LONGEST_EXIT", 30)
+    for _ in range(200):
+        with closing(Prefetcher(one_group(lambda _: threading.get_native_id(), 3), 1)) as ahead:
+            task = f"/proc/self/task/{next(ahead)}"
+            assert os.path.exists(task)
+        assert not os.path.exists(task)
