@@ -1,6 +1,5 @@
 """The parts of the benchmark that measure size: of the data, of the number of files, and of the run."""
 
-import statistics
 import tempfile
 from pathlib import Path
 
@@ -37,19 +36,26 @@ def shards(run: Run) -> None:
     counts = [2_000 // run.size.shrink, 20_000 // run.size.shrink]
     if run.size.shrink == 1 and map_limit < _MOST_FILES:
         counts.append(map_limit + 5_000)
-    lines, per_shard = [], []
-    for count in counts:
-        workload = Workload("shards", {"embedding": (64,)}, 4 * count, 256)
-        folder = run.data(workload, "safetensors", "datasets:write_safetensors", count)
-        repeats = range(min(run.size.rounds, 3) if count < map_limit else 1)
+    workloads = [Workload("shards", {"embedding": (64,)}, 4 * count, 256) for count in counts]
+    folders = [
+        run.data(workload, "safetensors", "datasets:write_safetensors", count)
+        for workload, count in zip(workloads, counts, strict=True)
+    ]
+    for folder in folders:
         run.servers.call("usage:warm", folder)
-        opens, epochs = zip(*(run.servers.call("scale_tasks:read_shards", folder, workload) for _ in repeats))  # noqa: B905
+    # They take turns, since a machine's speed drifts.
+    rounds = [
+        [run.servers.call("scale_tasks:open_shards", folder) for folder in folders] for _ in range(run.size.rounds)
+    ]
+    lines, per_shard = [], []
+    for count, workload, folder, opens in zip(counts, workloads, folders, zip(*rounds, strict=True), strict=True):
         per_shard.append([1e6 * seconds / count for seconds in opens])
-        lines.append([f"{count:,}", spread(opens), spread(per_shard[-1]), spread(epochs)])
+        epoch = run.servers.call("scale_tasks:read_shards", folder, workload)
+        lines.append([f"{count:,}", spread(opens), spread(per_shard[-1]), digits(epoch)])
     header = ["Shards of 4 rows", "Seconds to open", "µs per shard", "Seconds for the first epoch"]
     run.report.add(f"Many shards, with 256 descriptors and vm.max_map_count = {map_limit:,}", header, lines)
     for count, times in zip(counts[1:], per_shard[1:], strict=True):
-        growth = [time / statistics.median(per_shard[0]) for time in times]
+        growth = [many / few for many, few in zip(times, per_shard[0], strict=True)]
         run.report.at_most(f"{count:,} shards: time to open each / with {counts[0]:,}", growth, _SAME_TIME)
 
 

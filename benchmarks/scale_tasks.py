@@ -15,6 +15,7 @@ from lightning_latents import LatentDataset, LatentLoader, Source
 
 _SPARSE_WIDTH = 8  # int64 values in a row
 _EPOCH_BATCHES = 20
+_FEW_DESCRIPTORS = (256, 256)
 
 
 def prepare_sparse(path: Path, rows: int) -> dict[str, Any]:
@@ -57,10 +58,17 @@ def _resumed_batch(path: Path, state: dict[str, Any]) -> Any:
     return next(iter(_resumed(path, state)))
 
 
-def read_shards(folder: Path, workload: Workload) -> tuple[float, float]:
-    """Seconds to open, and to read an epoch."""
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+def open_shards(folder: Path) -> float:
+    """Seconds to make a loader."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, _FEW_DESCRIPTORS)
     start = time.perf_counter()
+    _loader = LatentLoader(_stacked(folder), batch_size=1)
+    return time.perf_counter() - start
+
+
+def read_shards(folder: Path, workload: Workload) -> float:
+    """Seconds to read an epoch."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, _FEW_DESCRIPTORS)
     loader = LatentLoader(_stacked(folder), batch_size=workload.batch_size, drop_last=False)
     opened = time.perf_counter()
     batches = list(loader)
@@ -69,7 +77,7 @@ def read_shards(folder: Path, workload: Workload) -> tuple[float, float]:
         workload.check(batch)
     if sorted(np.concatenate([workload.identify(batch) for batch in batches]).tolist()) != list(range(workload.rows)):
         raise WrongRows(f"An epoch of {folder} does not hold each row once.")
-    return opened - start, done - opened
+    return done - opened
 
 
 def many_epochs(folder: Path, workload: Workload, count: int, options: Mapping[str, Any]) -> list[tuple[int, int]]:
