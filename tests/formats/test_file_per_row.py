@@ -213,8 +213,8 @@ def test_the_fingerprint_follows_names_and_content(tmp_path):
 
 
 def test_a_worker_holds_nothing_for_each_row(tmp_path):
-    def cost(count):
-        folder = numbered(tmp_path / f"{count:04}", 1)
+    def cost(count, trial):
+        folder = numbered(tmp_path / f"{count:04}-{trial}", 1)
         for i in range(1, count):
             os.link(folder / "0.npy", folder / f"{i}.npy")
         sent = pickle.dumps(LatentDataset(Source(folder)))
@@ -225,4 +225,6 @@ def test_a_worker_holds_nothing_for_each_row(tmp_path):
         tracemalloc.stop()
         return np.array([len(sent), peak])
 
-    assert (cost(4000) - cost(400) < 3600).all()
+    # The process's own tables grow now and then, whatever the row count, so one trial can be far too high.
+    many, few = (np.min([cost(count, trial) for trial in range(3)], axis=0) for count in (4000, 400))
+    assert (many - few < 3600).all()

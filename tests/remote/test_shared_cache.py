@@ -11,6 +11,7 @@ from lightning_latents import Source
 from lightning_latents.storage import shard_cache
 from lightning_latents.storage.location import find_location
 from tests.remote.support import SHARD_ROWS, cache_size, checked_ids, loader_of, wait_for_fetchers
+from tests.support.descriptors import descriptors_under
 from tests.support.waiting import wait_until
 
 
@@ -101,5 +102,4 @@ def test_a_deleted_cache_leaves_no_descriptor_open(small, tmp_path):
         shutil.rmtree(tmp_path / "cache", ignore_errors=True)
         file.map()
     gc.collect()
-    targets = [os.path.realpath(entry.path) for entry in os.scandir("/proc/self/fd")]
-    assert [path for path in targets if str(tmp_path) in path] == [str(tmp_path / "cache/fetched/all.lock")]
+    assert descriptors_under(tmp_path) == [str(tmp_path / "cache/fetched/all.lock")]

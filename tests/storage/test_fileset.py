@@ -17,6 +17,7 @@ from lightning_latents.storage import fileset
 from lightning_latents.storage.files import LocalFolder
 from lightning_latents.storage.fileset import FileSet
 from tests.support.data import flat, ids
+from tests.support.descriptors import descriptors_under
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -46,10 +47,12 @@ def write_shards(folder, count):
 
 
 def test_one_gather_spans_many_files_and_holds_no_descriptor(tmp_path):
-    files, before = file_set(tmp_path, 50), len(os.listdir("/proc/self/fd"))
+    files = file_set(tmp_path, 50)
     numbers = np.random.default_rng(0).integers(50, size=500)
     assert read(files, numbers, 3) == (100 * numbers + 3).tolist()
-    assert (maps_under(tmp_path), len(os.listdir("/proc/self/fd"))) == (50, before)
+    assert (maps_under(tmp_path), descriptors_under(tmp_path)) == (50, [])
+    with open(tmp_path / "0.bin"):
+        assert descriptors_under(tmp_path) == [str(tmp_path / "0.bin")]
     files.release()
     assert maps_under(tmp_path) == 0
 

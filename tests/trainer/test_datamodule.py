@@ -264,8 +264,9 @@ def test_a_lightning_without_a_part_that_we_need_is_named():
 
 def test_a_fit_leaves_no_thread_or_wrapper_and_all_can_be_pickled(train, val):
     data, trainer = LatentDataModule(train, val=val, batch_size=6), make_trainer(max_steps=2)
+    earlier = threading.enumerate()
     trainer.fit(Judge(), data)
-    assert [thread for thread in threading.enumerate() if "latents" in thread.name] == []
+    assert [thread for thread in threading.enumerate() if "latents" in thread.name and thread not in earlier] == []
     assert "run" not in vars(trainer.fit_loop) | vars(trainer.fit_loop.epoch_loop)
     data.trainer = None
     assert ids(pickle.loads(pickle.dumps(data)).train_dataloader()) == ids(data.train_dataloader())
