@@ -2,6 +2,7 @@
 
 import os
 import sys
+from traceback import walk_tb
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -28,12 +29,19 @@ class _CLI(LightningCLI):
             super().instantiate_classes()
         except ValueError as error:
             # jsonargparse buries the cause under a copy of the whole config.
-            cause: BaseException | None = error
-            while cause and not isinstance(cause, LatentsError):
-                cause = cause.__cause__
-            if cause:
+            if cause := _our_cause(error):
                 self.parser.exit(2, f"error: {cause}\n")
             raise
+
+
+def _our_cause(error: BaseException | None) -> LatentsError | None:
+    if error is None or isinstance(error, LatentsError):
+        return error
+    # For a union, jsonargparse chains only the first member's error. The rest are in a local of the frame that raised.
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    in_parser = frames and frames[-1].f_globals.get("__package__") == "jsonargparse"
+    members = frames[-1].f_locals.get("exceptions", ()) if in_parser else ()
+    return next(filter(None, map(_our_cause, (error.__cause__, *members))), None)
 
 
 def run_trainer(arguments: list[str] | None) -> None:

@@ -118,10 +118,37 @@ def test_fit_resumes_from_its_saved_config_with_other_flags(tmp_path, data_class
     assert [event[2] for event in history] == fit(LatentDataModule(train, batch_size=6)).steps
 
 
-def test_settings_that_cannot_work_give_one_line(capsys):
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("global_batch_size=4", "Give either batch_size"),
+        ("val={path: b, subsample: -1}", "subsample must be"),
+        ("train=[a, {path: b, weight: -1}]", "weight must be"),
+        ("train=[{path: b, fields: {z: {dtype: float17}}}]", "float17"),
+        ("shuffle={window_blocks: 0}", "window_blocks must be"),
+        (
+            "device_transforms=[{class_path: lightning_latents.transforms.DropCondition, "
+            "init_args: {fields: y, p: 2}}]",
+            "not 2",
+        ),
+    ],
+)
+def test_settings_that_cannot_work_give_one_line(capsys, setting, message):
     with pytest.raises(SystemExit, match="2"):
-        main(["fit", *RUN, "--data.train=a", "--data.batch_size=2", "--data.global_batch_size=4"])
-    assert capsys.readouterr().err.splitlines()[-1].startswith("error: Give either batch_size")
+        main(["fit", *RUN, "--data.train=a", "--data.batch_size=2", f"--data.{setting}"])
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert last.startswith("error: ")
+    assert message in last
+
+
+class Broken(Model):
+    def __init__(self):
+        raise ValueError("the model's own fault")
+
+
+def test_other_errors_keep_their_traceback():
+    with pytest.raises(ValueError, match="the model's own fault"):
+        main(["fit", *RUN, f"--model={__name__}.Broken", "--data.train=a", "--data.batch_size=2"])
 
 
 class Printing(Model):
