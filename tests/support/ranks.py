@@ -103,8 +103,9 @@ def _run(function, args, variables, group, sender):
             dist.init_process_group("gloo")
         outcome = Outcome(value=function(*args))
         if dist.is_initialized():
+            # The group ends with the process. Destroying it can deadlock in torch 2.4, which joins gloo's threads
+            # under the GIL while one of them waits for the GIL.
             dist.barrier()
-            dist.destroy_process_group()
     except BaseException:
         outcome = Outcome(error=traceback.format_exc())
     sender.send(outcome)
