@@ -1,5 +1,6 @@
 """What the bytes of each LitData serializer mean."""
 
+import inspect
 import pickle
 from collections.abc import Mapping
 from functools import cache, partial
@@ -140,6 +141,10 @@ def _decode_media(name: str, data: bytes) -> Any:
 def _serializer(name: str) -> Any:
     from litdata.streaming import serializers
 
-    serializer = getattr(serializers, _MEDIA[name.partition(":")[0]])()
+    family = name.partition(":")[0]
+    kind = getattr(serializers, _MEDIA[family])
+    # Newer releases ask for consent too. A graph is only decoded where the source has allow_pickle=True.
+    asks_consent = family == "graph" and "allow_pickle" in inspect.signature(kind).parameters
+    serializer = kind(allow_pickle=True) if asks_consent else kind()
     serializer.setup(name)
     return serializer
