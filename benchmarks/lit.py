@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from litdata import StreamingDataLoader, StreamingDataset
@@ -14,6 +14,8 @@ from benchmarks.datasets import SHARD_BYTES, each_row, pieces
 from benchmarks.workloads import Workload
 
 warnings.filterwarnings("ignore", ".*not writable")
+
+Backend = Literal["process", "thread"]
 
 
 def write(folder: Path, workload: Workload, captions: bool = False) -> None:
@@ -33,14 +35,19 @@ def _write(cache: Cache, items: Iterable[Any]) -> None:
     cache.merge()
 
 
-def loader(folder: Path, workload: Workload, num_workers: int, **options: Any) -> Iterable[Any]:
+def loader(
+    folder: Path, workload: Workload, num_workers: int, backend: Backend = "process", **options: Any
+) -> Iterable[Any]:
     dataset = StreamingDataset(str(folder), shuffle=True, drop_last=True, **options)
-    return StreamingDataLoader(dataset, batch_size=workload.batch_size, num_workers=num_workers, drop_last=True)
+    return StreamingDataLoader(
+        dataset, batch_size=workload.batch_size, num_workers=num_workers, drop_last=True, backend=backend
+    )
 
 
 class Tokens:
-    def __init__(self, folder: Path, workload: Workload, num_workers: int) -> None:
-        self._loader = loader(folder, workload, num_workers, item_loader=TokensLoader(workload.shapes["tokens"][0]))
+    def __init__(self, folder: Path, workload: Workload, num_workers: int, backend: Backend = "process") -> None:
+        blocks = TokensLoader(workload.shapes["tokens"][0])
+        self._loader = loader(folder, workload, num_workers, backend, item_loader=blocks)
 
     def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
         return ({"tokens": batch} for batch in self._loader)

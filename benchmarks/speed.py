@@ -66,7 +66,7 @@ def variants(run: Run, workload: Workload) -> None:
 def tokens(run: Run) -> None:
     workload = TOKENS.shrunk(run.size.shrink)
     folder = run.data(workload, "LitData", "lit:write_tokens")
-    loaders = {"Ours": [Entry("ours:loader", folder)], "TokensLoader": _with_workers("lit:Tokens", folder)}
+    loaders = {"Ours": [Entry("ours:loader", folder)], "TokensLoader": _with_backends("lit:Tokens", folder)}
     results = run.compare(workload, loaders)
     _show(run, "Tokens, 1,025 x 12", results, "TokensLoader")
     run.report.at_least("Tokens: Ours / TokensLoader", ratios(results, "Ours", "TokensLoader"), 3)
@@ -155,6 +155,12 @@ def _with_workers(loader: str, folder: Path, *choices: Mapping[str, Any]) -> lis
     return [Entry(loader, folder, {**choice, "num_workers": count}) for choice in choices or [{}] for count in (0, 2)]
 
 
+def _with_backends(loader: str, folder: Path, *choices: Mapping[str, Any]) -> list[Entry]:
+    """LitData's workers can also be threads."""
+    threads = [Entry(loader, folder, {**choice, "num_workers": 2, "backend": "thread"}) for choice in choices or [{}]]
+    return _with_workers(loader, folder, *choices) + threads
+
+
 def _peers(run: Run, workload: Workload) -> Loaders:
     npy, mds, litdata = (_data(run, workload, format) for format in ("npy", "MDS", "LitData"))
     grain = Entry("peers.grain_arrays:Loader", npy)
@@ -162,7 +168,7 @@ def _peers(run: Run, workload: Workload) -> Loaders:
     return {
         "TensorDict": _with_workers("peers.tensor_dict:loader", _data(run, workload, "TensorDict")),
         "np.memmap": _with_workers("plain:memmap", npy),
-        "LitData": _with_workers("lit:loader", litdata, {"batch_decode": 1}, {"batch_decode": 256}),
+        "LitData": _with_backends("lit:loader", litdata, {"batch_decode": 1}, {"batch_decode": 256}),
         "Grain": [replace(grain, options={"num_threads": count}) for count in (0, 2)],
         "Mosaic": _with_workers("peers.mosaic:loader", mds, *datasets),
     }
