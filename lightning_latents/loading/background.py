@@ -56,6 +56,7 @@ class BackgroundReader:
         is_tight = bool(self._reader.cached) and self._reader.cached.is_tight()
         following: list[_Opening] = []
         copies = self._copies(plan, batches, allocate, located, None if is_tight else following)
+        del located  # or its shards would stay mapped for the whole epoch
         ahead = Prefetcher(
             copies if is_tight else _one_ahead(copies),
             self._depth,
@@ -78,24 +79,30 @@ class BackgroundReader:
                 self._opening = replace(following[0], ready=rest)
                 _with_openings[id(self)] = self
 
-    def _take_opening(self, plan: Plan, batches: range) -> tuple[list[RawBatch], Copies]:
+    def _take_opening(self, plan: Plan, batches: range) -> tuple[list[RawBatch], Copies | None]:
         opening, self._opening = self._opening, None
         if opening is None or not isinstance(plan, TrainingPlan) or batches.start:
-            return [], []
+            return [], None
         if (opening.state, opening.layout) != (plan.state, plan.layout):
-            return [], []
-        return opening.ready, opening.copies[len(opening.ready) :]
+            return [], None
+        return opening.ready, opening.copies.without_first(len(opening.ready))
 
     def _copies(
-        self, plan: Plan, batches: range, allocate: Allocate | None, located: Copies, following: list[_Opening] | None
+        self,
+        plan: Plan,
+        batches: range,
+        allocate: Allocate | None,
+        located: Copies | None,
+        following: list[_Opening] | None,
     ) -> Generator[Copies, None, None]:
         """The epoch's batches, of which the first are `located`. Then the next one's opening, added to `following`."""
         for reader in self._reader.lanes.readers:
             for files in reader.source.table.file_sets():
                 files.check_some(_FILES_CHECKED_BETWEEN_EPOCHS)
-        longest = len(located)
-        yield located.copy()
-        located.clear()
+        longest = len(located or ())
+        if located:
+            yield located
+        del located
         for copies in self._reader.copies(plan, batches[longest:], allocate, max(2 * longest, 1)):
             longest = max(longest, len(copies))
             yield copies

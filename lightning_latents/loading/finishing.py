@@ -17,7 +17,7 @@ from lightning_latents.order.hashing import hash_int
 from lightning_latents.order.plan import Plan
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Finished:
     batch: Any
     key: int

@@ -11,7 +11,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -75,7 +75,8 @@ class _Task(Generic[T]):
 class Prefetcher(Generic[T]):
     """The results of the jobs, in order, at most `depth` ahead. It must be closed.
 
-    Only the thread asks `groups` for more, so that may block. While `shares()`, a waiting caller does jobs too.
+    Only the thread asks `groups` for more, so that may block. Iterating a group must not. While `shares()`, a
+    waiting caller does jobs too.
     """
 
     def __init__(
@@ -87,7 +88,8 @@ class Prefetcher(Generic[T]):
         shares: Callable[[], bool] | None = None,
     ) -> None:
         self._groups, self._timeout, self._shares = groups, timeout, shares
-        self._waiting: deque[_Task[T]] = deque()
+        self._waiting: _Task[T] | None = None
+        self._jobs: Iterator[Callable[[], T]] = iter(())  # the rest of its group
         self._started: deque[_Task[T]] = deque()
         self._permits = depth
         self._lock = threading.Lock()
@@ -140,7 +142,7 @@ class Prefetcher(Generic[T]):
                 break
             ready.append(task.outcome[0])
         self._started.clear()
-        self._waiting.clear()
+        self._waiting, self._jobs = None, iter(())
         return ready
 
     def _help_or_wait(self) -> None:
@@ -156,11 +158,18 @@ class Prefetcher(Generic[T]):
 
     def _claim(self) -> _Task[T] | None:
         with self._lock:
-            if not (self._permits and self._waiting):
+            if not (self._permits and (task := self._waiting)):
                 return None
             self._permits -= 1
-            self._started.append(task := self._waiting.popleft())
+            self._started.append(task)
+            self._waiting = self._next_task()
             return task
+
+    def _next_task(self) -> _Task[T] | None:
+        if job := next(self._jobs, None):
+            return _Task(job)
+        self._jobs = iter(())  # a spent iterator may still hold its group's maps
+        return None
 
     def _serve(self) -> None:
         naps, has_more = 0, True
@@ -192,9 +201,10 @@ class Prefetcher(Generic[T]):
 
     def _refill(self) -> bool:
         try:
-            self._waiting.extend(list(map(_Task, next(self._groups))))
+            self._jobs = iter(next(self._groups))
+            self._waiting = self._next_task()
         except BaseException as error:  # StopIteration too: the caller meets it in its turn
-            self._waiting.append(_Task(None, error))
+            self._waiting = _Task(None, error)
             return False
         return True
 

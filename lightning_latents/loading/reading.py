@@ -1,10 +1,11 @@
 """Read a plan's batches. None of the user's code runs here, so a background thread can do it."""
 
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class Located:
     seeds: Ints
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class RawBatch:
     values: Batch
     located: Located
@@ -40,7 +41,25 @@ class RawBatch:
     key: int
 
 
-Copies = list[Callable[[], RawBatch]]
+@dataclass(frozen=True)
+class Copies:
+    """A job for each of some batches of a chunk.
+
+    Jobs are made one by one. Thousands of waiting objects would make Python collect all its garbage again and again,
+    which stops a process that has imported torch for a tenth of a second.
+    """
+
+    copy: Callable[[int], RawBatch]
+    numbers: range
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __iter__(self) -> Iterator[Callable[[], RawBatch]]:
+        return map(partial, repeat(self.copy), self.numbers)
+
+    def without_first(self, count: int) -> "Copies":
+        return Copies(self.copy, self.numbers[count:])
 
 
 @dataclass(frozen=True)
@@ -72,14 +91,14 @@ class BatchReader:
         The first chunk has `count` batches, so that the first batch comes soon. Later ones grow.
         """
         for located, chunk in self._chunks(plan, batches, count):
-            bounds = located.draws.bounds
-            places = zip(map(slice, bounds, bounds[1:]), located.draws.batch_keys.tolist(), strict=True)
-            yield [partial(self._copy, located, chunk, *place, allocate) for place in places]
+            keys = located.draws.batch_keys.tolist()
+            yield Copies(partial(self._copy, located, chunk, keys, allocate), range(len(keys)))
             del chunk
 
-    def _copy(self, located: Located, chunk: Chunk, places: slice, key: int, allocate: Allocate | None) -> RawBatch:
-        values = chunk.batch(places.start, places.stop, allocate, pad_longest=self.pad_longest)
-        return RawBatch(values, located, places, key)
+    def _copy(self, located: Located, chunk: Chunk, keys: list[int], allocate: Allocate | None, at: int) -> RawBatch:
+        start, stop = located.draws.bounds[at : at + 2]
+        values = chunk.batch(start, stop, allocate, pad_longest=self.pad_longest)
+        return RawBatch(values, located, slice(start, stop), keys[at])
 
     def _chunks(self, plan: Plan, batches: range, count: int) -> Generator[tuple[Located, Chunk], None, None]:
         window, is_tight = (self.cached.window(plan), self.cached.is_tight()) if self.cached else (0, False)
