@@ -154,6 +154,11 @@ def read_with_litdata(folder, **options):
     from litdata import StreamingDataset
 
     copy = shutil.copytree(folder, folder.with_name(f"{folder.name}-copy"))
+    # Its reader in 0.2.78 refuses the colon that its writer puts in a name such as chunk-0-0.zstd:3.bin.
+    for chunk in list(copy.glob("*:*")):
+        index, compression = copy / "index.json", chunk.suffixes[0][1:]
+        index.write_text(index.read_text().replace(compression, "zstd"))
+        chunk.rename(chunk.with_name(chunk.name.replace(compression, "zstd")))
     dataset = StreamingDataset(str(copy), **options)
     return [_owned(dataset[number]) for number in range(len(dataset))]
 

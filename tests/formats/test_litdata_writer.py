@@ -122,9 +122,7 @@ def test_a_random_schema_reads_as_litdata_reads_it(seed, tmp_path):
     assert snapshot(folder) == before
     # Where its writer gives up on Arrow it can leave plain chunks under a framed index, which its reader refuses.
     is_framed = json.loads((folder / "index.json").read_text())["config"]["compression_level"] == "batch"
-    is_consistent = not is_framed or all(path.read_bytes().startswith(b"LDFZ") for path in folder.glob("*.bin"))
-    # Its reader in 0.2.78 also refuses the colon that its writer puts in a name such as chunk-0-0.zstd:3.bin.
-    if is_consistent and not any(folder.glob("*:*")):
+    if not is_framed or all(path.read_bytes().startswith(b"LDFZ") for path in folder.glob("*.bin")):
         assert_same(rows, [dotted(sample) for sample in read_with_litdata(folder)])
 
 
