@@ -16,14 +16,14 @@ from lightning_latents.cli.progress import progress
 from lightning_latents.cli.sources import add_source_arguments, only_source, sources_from
 from lightning_latents.config import Field
 from lightning_latents.config.values import plain
-from lightning_latents.dataset.chunk import Chunk
-from lightning_latents.dataset.declared import Fields, options_of, stored_names
-from lightning_latents.dataset.reader import SourceReader
-from lightning_latents.dataset.schema import settle_outputs
+from lightning_latents.dataset.batch.chunk import Chunk
+from lightning_latents.dataset.fields.declared import Fields, options_of, stored_names
+from lightning_latents.dataset.fields.reader import SourceReader
+from lightning_latents.dataset.fields.schema import settle_outputs
 from lightning_latents.dataset.source import OpenSource, open_source
 from lightning_latents.dataset.views import View
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.table import StoredField
+from lightning_latents.formats.base import StoredField
 from lightning_latents.writing.columns import JsonRows, RowRefused
 from lightning_latents.writing.litdata import LitDataWriter
 from lightning_latents.writing.shards import DEFAULT_SHARD_SIZE

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from lightning_latents.order.hashing import Ints
+from lightning_latents.arrays import Ints
 from lightning_latents.order.selection import Selection
 
 _FIRST_ROWS = 4

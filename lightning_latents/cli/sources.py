@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_latents.config import Source, as_sources
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.saved_text import to_utf8
+from lightning_latents.formats.tables.saved_text import to_utf8
 
 _SPLITS = ("train", "val", "test", "predict")
 _PLAIN_FLAGS = (

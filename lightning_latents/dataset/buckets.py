@@ -6,23 +6,23 @@ from typing import BinaryIO
 
 import numpy as np
 
+from lightning_latents.arrays import Ints
 from lightning_latents.config import Choice, Field
-from lightning_latents.dataset.declared import stored_names
-from lightning_latents.dataset.downloads import announce_scan
-from lightning_latents.dataset.fields import Values, ValueType, field_reader
-from lightning_latents.dataset.reader import SourceReader
-from lightning_latents.dataset.row_lists import MOST_IN_MEMORY, MappedInts, MappedRows, in_pieces
-from lightning_latents.dataset.scan import FIRST_ROWS, next_piece_rows
-from lightning_latents.dataset.tensors import as_tensor, shape_of, torch_dtype
+from lightning_latents.dataset.batch.tensors import as_tensor, shape_of, torch_dtype
+from lightning_latents.dataset.fields.declared import stored_names
+from lightning_latents.dataset.fields.field import Values, ValueType, field_reader
+from lightning_latents.dataset.fields.reader import SourceReader
+from lightning_latents.dataset.select.downloads import announce_scan
+from lightning_latents.dataset.select.row_lists import MOST_IN_MEMORY, MappedInts, MappedRows, in_pieces
+from lightning_latents.dataset.select.scan import FIRST_ROWS, next_piece_rows
 from lightning_latents.dataset.views import identity
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError, suggest
-from lightning_latents.formats.table import Cells
+from lightning_latents.formats.base import Cells
 from lightning_latents.order.groups import groups
-from lightning_latents.order.hashing import Ints
 from lightning_latents.order.selection import ListedRows, Selection
-from lightning_latents.storage.cache import Cache
-from lightning_latents.storage.fileset import FileSet
+from lightning_latents.storage.cache.cache import Cache
+from lightning_latents.storage.files.fileset import FileSet
 
 _VERSION = 1  # of the labels and of the cached file
 _MOST_BUCKETS = 10_000

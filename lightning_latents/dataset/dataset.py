@@ -10,18 +10,18 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from lightning_latents.config import Source, Sources, as_sources
-from lightning_latents.dataset.chunk import Batch, Chunk, batch_rows
-from lightning_latents.dataset.downloads import stored_bytes
-from lightning_latents.dataset.reader import SourceReader
-from lightning_latents.dataset.schema import FieldSchema, settle_outputs
+from lightning_latents.dataset.batch.chunk import Batch, Chunk, batch_rows
+from lightning_latents.dataset.fields.reader import SourceReader
+from lightning_latents.dataset.fields.schema import FieldSchema, settle_outputs
+from lightning_latents.dataset.select.downloads import stored_bytes
 from lightning_latents.dataset.source import OpenSource, open_source
 from lightning_latents.errors import LatentsError
 from lightning_latents.order.groups import groups
 from lightning_latents.order.hashing import Stream, hash_int
 from lightning_latents.order.selection import Rest, Selection, Share
-from lightning_latents.storage.fileset import FileSet
-from lightning_latents.storage.ranges import probing
-from lightning_latents.storage.read_ahead import available_memory
+from lightning_latents.storage.files.fileset import FileSet
+from lightning_latents.storage.memory.page_hints import available_memory
+from lightning_latents.storage.remote.ranges import probing
 
 # The rest is for the model, the workers and other files.
 _SHARE_OF_MEMORY = 0.8

@@ -5,18 +5,18 @@ from fractions import Fraction
 
 import numpy as np
 
+from lightning_latents.arrays import Ints
 from lightning_latents.config import Choice
+from lightning_latents.dataset.batch.chunk import Chunk
 from lightning_latents.dataset.buckets import find_buckets
-from lightning_latents.dataset.chunk import Chunk
 from lightning_latents.dataset.dataset import LatentDataset, release_maps
-from lightning_latents.dataset.schema import stack_within_buckets
-from lightning_latents.formats.table import spread
+from lightning_latents.dataset.fields.schema import stack_within_buckets
+from lightning_latents.formats.base import spread
 from lightning_latents.order.groups import groups
-from lightning_latents.order.hashing import Ints
 from lightning_latents.order.recipe import Lane, Recipe, Settings, SourceFacts
 from lightning_latents.order.selection import AllRows, Selection
-from lightning_latents.storage.fileset import FileSet
-from lightning_latents.storage.ranges import probing
+from lightning_latents.storage.files.fileset import FileSet
+from lightning_latents.storage.remote.ranges import probing
 
 _SAMPLED_BUCKETS = 64
 _SAMPLED_ROWS = 32

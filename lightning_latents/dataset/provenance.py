@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lightning_latents.errors import LatentsError, suggest
-from lightning_latents.formats.table import Table
+from lightning_latents.formats.base import Table
 
 
 def check_provenance(expected: Mapping[str, Any], table: Table) -> None:

@@ -7,19 +7,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lightning_latents.config import Source
-from lightning_latents.dataset.declared import Fields, settle_fields, stored_names
-from lightning_latents.dataset.expression import Expression
-from lightning_latents.dataset.flatten import flatten
-from lightning_latents.dataset.join import join_tables
-from lightning_latents.dataset.missing import MissingValues
+from lightning_latents.dataset.fields.declared import Fields, settle_fields, stored_names
+from lightning_latents.dataset.fields.flatten import flatten
+from lightning_latents.dataset.fields.missing import MissingValues
+from lightning_latents.dataset.join.joined import join_tables
 from lightning_latents.dataset.provenance import check_provenance
-from lightning_latents.dataset.row_lists import MOST_IN_MEMORY, in_pieces, keep_all
-from lightning_latents.dataset.select import select_rows
+from lightning_latents.dataset.select.expression import Expression
+from lightning_latents.dataset.select.row_lists import MOST_IN_MEMORY, in_pieces, keep_all
+from lightning_latents.dataset.select.selection import select_rows
 from lightning_latents.dataset.views import View
 from lightning_latents.errors import LatentsError
+from lightning_latents.formats.base import Table
 from lightning_latents.formats.detect import open_table
-from lightning_latents.formats.table import Table
-from lightning_latents.formats.text_table import TextTable
+from lightning_latents.formats.tables.text_table import TextTable
 from lightning_latents.order.hashing import Stream, hash_int
 from lightning_latents.order.selection import Selection, Share
 

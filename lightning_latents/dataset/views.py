@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from lightning_latents.formats.table import Cells, Table
-from lightning_latents.order.hashing import Ints
-from lightning_latents.storage.fileset import FileSet
+from lightning_latents.arrays import Ints
+from lightning_latents.formats.base import Cells, Table
+from lightning_latents.storage.files.fileset import FileSet
 
 if TYPE_CHECKING:
     import pyarrow as pa

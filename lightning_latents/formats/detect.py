@@ -8,12 +8,14 @@ from typing import cast
 
 from lightning_latents.config import Choice, Field, Source
 from lightning_latents.errors import LatentsError, examples, suggest
-from lightning_latents.formats import npy, tokens
-from lightning_latents.formats.arrays import read_shards
-from lightning_latents.formats.blobs import refuse_lfs_pointer
+from lightning_latents.formats.arrays import npy
+from lightning_latents.formats.arrays.blobs import refuse_lfs_pointer
+from lightning_latents.formats.arrays.layout import choose_layout, refuse_records
+from lightning_latents.formats.arrays.open import read_shards
+from lightning_latents.formats.arrays.stacked import StackedTable, StoredArray
+from lightning_latents.formats.base import Table
 from lightning_latents.formats.indexed import indexed_format
-from lightning_latents.formats.layout import choose_layout, refuse_records
-from lightning_latents.formats.manifest import has_manifest, is_own_file, open_manifest
+from lightning_latents.formats.latents.table import has_manifest, is_own_file, open_manifest
 from lightning_latents.formats.names import (
     FILE_FORMATS,
     ROW_FORMATS,
@@ -26,11 +28,10 @@ from lightning_latents.formats.samples.archives import ArchiveTable
 from lightning_latents.formats.samples.folder import FolderTable
 from lightning_latents.formats.samples.listing import Walk, make_listing, remembered_listing, walk
 from lightning_latents.formats.samples.naming import in_natural_order
-from lightning_latents.formats.stacked import StackedTable, StoredArray
-from lightning_latents.formats.table import Table
-from lightning_latents.formats.text_table import is_text_table, open_text_table
-from lightning_latents.storage.files import LocalFolder
-from lightning_latents.storage.location import Location, find_location
+from lightning_latents.formats.tables.text_table import is_text_table, open_text_table
+from lightning_latents.formats.tokens import blocks as tokens
+from lightning_latents.storage.files.base import LocalFolder
+from lightning_latents.storage.files.location import Location, find_location
 
 FORMATS = ("latents", "mds", "litdata", *FILE_FORMATS, "csv", "jsonl")
 
@@ -120,7 +121,7 @@ def _open_files(format: str, location: Location, names: Sequence[str], found: Wa
         return ArchiveTable(format, location, names, source)
     wanted = list(_stored_names(source))
     if format in ("parquet", "arrow"):
-        from lightning_latents.formats.columnar import ColumnarTable
+        from lightning_latents.formats.tables.columnar import ColumnarTable
 
         return ColumnarTable(format, location, names, wanted)
     if format == "tokens" or source.block_size is not None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.storage.files import is_hidden
+from lightning_latents.storage.files.base import is_hidden
 
 _FORMATS = {
     **{name: name for name in ("npy", "npz", "safetensors", "pt", "zip", "tar", "parquet", "arrow")},

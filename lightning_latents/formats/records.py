@@ -9,11 +9,11 @@ from typing import BinaryIO
 
 import numpy as np
 
+from lightning_latents.arrays import Ints
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.table import Cells
+from lightning_latents.formats.base import Cells
 from lightning_latents.order.groups import groups
-from lightning_latents.order.hashing import Ints
-from lightning_latents.storage.fileset import FileSet
+from lightning_latents.storage.files.fileset import FileSet
 
 # The homes: the file of the records itself, the user's shard, and the shard's converted values.
 HERE, IN_SHARD, CONVERTED = range(3)

@@ -9,14 +9,14 @@ from typing import TypeVar
 
 import torch
 
-from lightning_latents.dataset.chunk import Allocate
+from lightning_latents.dataset.batch.chunk import Allocate
 from lightning_latents.loading.prefetch import Prefetcher
 from lightning_latents.loading.reading import BatchReader, Copies, RawBatch
 from lightning_latents.order.plan import Plan
 from lightning_latents.order.recipe import Layout
 from lightning_latents.order.state import State
 from lightning_latents.order.training import TrainingPlan
-from lightning_latents.storage.shard_cache import when_full
+from lightning_latents.storage.cache.shard_cache import when_full
 
 T = TypeVar("T")
 

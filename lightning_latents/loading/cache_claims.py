@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_latents.order.hashing import Ints
+from lightning_latents.arrays import Ints
 
 
 @dataclass(frozen=True)

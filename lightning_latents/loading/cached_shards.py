@@ -9,19 +9,19 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
+from lightning_latents.arrays import Ints
 from lightning_latents.config import BlockShuffle
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.table import Table
+from lightning_latents.formats.base import Table
 from lightning_latents.loading.cache_claims import Claim, claimed_bytes
 from lightning_latents.order.evaluation import EvaluationPlan
 from lightning_latents.order.groups import groups
-from lightning_latents.order.hashing import Ints
 from lightning_latents.order.plan import Plan
 from lightning_latents.order.recipe import Layout
 from lightning_latents.order.training import TrainingPlan
-from lightning_latents.storage.cache import Cache, sizes_in_cache
-from lightning_latents.storage.shard_cache import Entry, ShardCache
+from lightning_latents.storage.cache.cache import Cache, sizes_in_cache
+from lightning_latents.storage.cache.shard_cache import Entry, ShardCache
 
 
 @dataclass(frozen=True)

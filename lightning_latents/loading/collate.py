@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from lightning_latents.config import Pad
-from lightning_latents.dataset.padding import pad_rows
+from lightning_latents.dataset.batch.padding import pad_rows
 from lightning_latents.errors import LatentsError, examples
 
 Path = tuple[str | int, ...]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from lightning_latents.config.values import whole
-from lightning_latents.dataset.chunk import Allocate
+from lightning_latents.dataset.batch.chunk import Allocate
 from lightning_latents.dataset.dataset import LatentDataset
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.loading.background import BackgroundReader

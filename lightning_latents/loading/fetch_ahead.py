@@ -17,8 +17,8 @@ from lightning_latents.errors import LatentsError
 from lightning_latents.loading.cached_shards import CachedShards
 from lightning_latents.order.plan import Plan
 from lightning_latents.order.training import TrainingPlan
-from lightning_latents.storage.shard_cache import Entry, ShardCache, Wishes
-from lightning_latents.storage.shelf import NoRoom
+from lightning_latents.storage.cache.shard_cache import Entry, ShardCache, Wishes
+from lightning_latents.storage.cache.shelf import NoRoom
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_latents.dataset.schema import METADATA_FIELDS
+from lightning_latents.dataset.fields.schema import METADATA_FIELDS
 from lightning_latents.errors import LatentsError, SkipRow
 from lightning_latents.loading.callables import BatchFunctions, seed_cpu_generators
 from lightning_latents.loading.collate import collate

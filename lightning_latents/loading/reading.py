@@ -9,10 +9,10 @@ from itertools import repeat
 
 import numpy as np
 
-from lightning_latents.dataset.chunk import Allocate, Batch, Chunk
+from lightning_latents.arrays import Ints
+from lightning_latents.dataset.batch.chunk import Allocate, Batch, Chunk
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.loading.cached_shards import CachedShards
-from lightning_latents.order.hashing import Ints
 from lightning_latents.order.plan import Draws, Plan
 
 # Rows are planned and located many batches at a time, up to these bounds. Locating is usually arithmetic. Where it is

@@ -8,7 +8,7 @@ from collections import deque
 
 import numpy as np
 
-from lightning_latents.storage.spans import Bytes
+from lightning_latents.arrays import Bytes
 
 _LARGEST_KEPT_BY_LIBC = 2**24
 _LARGEST_THRESHOLD = 31 * 2**20  # glibc learns nothing from a larger block

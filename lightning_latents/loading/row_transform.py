@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_latents.dataset.chunk import Batch, batch_rows
+from lightning_latents.dataset.batch.chunk import Batch, batch_rows
 from lightning_latents.errors import LatentsError, SkipRow
 from lightning_latents.loading.callables import generators_restored, names_argument, seed_cpu_generators
 from lightning_latents.loading.collate import Path, leaves

@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_latents.dataset.chunk import Allocate
-from lightning_latents.dataset.tensors import as_tensor
+from lightning_latents.arrays import Bytes
+from lightning_latents.dataset.batch.chunk import Allocate
+from lightning_latents.dataset.batch.tensors import as_tensor
 from lightning_latents.errors import LatentsError
-from lightning_latents.storage.maps import MAP_FAILED, libc
-from lightning_latents.storage.spans import Bytes
+from lightning_latents.storage.memory.maps import MAP_FAILED, libc
 
 _SLOT_SPAN = 2**36
 _ALIGNMENT = 64

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from lightning_latents.dataset.chunk import Allocate
+from lightning_latents.dataset.batch.chunk import Allocate
 from lightning_latents.errors import LatentsError
 from lightning_latents.loading.finishing import Finished, Finisher
 from lightning_latents.loading.options import Function, Options

@@ -6,9 +6,10 @@ take turns among the stripes. Within a stripe, the rows of each window of blocks
 
 import numpy as np
 
+from lightning_latents.arrays import Ints
 from lightning_latents.config import BlockShuffle
 from lightning_latents.order.groups import groups
-from lightning_latents.order.hashing import Ints, Keys, Stream, below, hash_int
+from lightning_latents.order.hashing import Keys, Stream, below, hash_int
 from lightning_latents.order.permutation import permute
 
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from lightning_latents.order.hashing import Ints, Stream, hash_arrays, hash_int
+from lightning_latents.arrays import Ints
+from lightning_latents.order.hashing import Stream, hash_arrays, hash_int
 from lightning_latents.order.plan import Draws, Plan, as_seeds, split_evenly
 from lightning_latents.order.recipe import Layout, Recipe
 

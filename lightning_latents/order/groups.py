@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lightning_latents.order.hashing import Ints
+from lightning_latents.arrays import Ints
 
 
 def groups(labels: Ints) -> Iterator[tuple[int, Ints | slice]]:

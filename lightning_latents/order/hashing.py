@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-Ints = npt.NDArray[np.int64]
+from lightning_latents.arrays import Ints
+
 Keys = npt.NDArray[np.uint64]
 
 _MASK = 2**64 - 1

@@ -7,7 +7,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from lightning_latents.order.hashing import Ints, hash_int
+from lightning_latents.arrays import Ints
+from lightning_latents.order.hashing import hash_int
 
 
 def scaled_divmod(values: Ints, factor: int, offset: int, divisor: int) -> tuple[Ints, Ints]:

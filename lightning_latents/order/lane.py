@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from lightning_latents.arrays import Ints
 from lightning_latents.config import BlockShuffle
 from lightning_latents.order.blocks import BlockPass
 from lightning_latents.order.groups import groups
-from lightning_latents.order.hashing import Ints, Keys, Stream, below, hash_arrays, hash_int, hash_text
+from lightning_latents.order.hashing import Keys, Stream, below, hash_arrays, hash_int, hash_text
 from lightning_latents.order.permutation import permute
 from lightning_latents.order.recipe import Lane, Settings
 from lightning_latents.order.state import LaneState

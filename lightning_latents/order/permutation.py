@@ -5,7 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from lightning_latents.order.hashing import Ints, Keys, hash_arrays, hash_int
+from lightning_latents.arrays import Ints
+from lightning_latents.order.hashing import Keys, hash_arrays, hash_int
 
 _ROUNDS = 8
 # A Feistel network mixes tiny domains badly, and sorting them costs little.

@@ -4,11 +4,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
-import numpy.typing as npt
 
-from lightning_latents.order.hashing import Ints, Keys
-
-Mask = npt.NDArray[np.bool_]
+from lightning_latents.arrays import Ints, Mask
+from lightning_latents.order.hashing import Keys
 
 
 @dataclass(frozen=True)

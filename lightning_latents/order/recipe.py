@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from fractions import Fraction
 
+from lightning_latents.arrays import Ints
 from lightning_latents.config import BlockShuffle
-from lightning_latents.order.hashing import Ints
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from lightning_latents.order.hashing import Ints, below, hash_arrays
+from lightning_latents.arrays import Ints
+from lightning_latents.order.hashing import below, hash_arrays
 from lightning_latents.order.interleave import scaled_divmod
 
 

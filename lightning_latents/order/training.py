@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from lightning_latents.arrays import Ints
 from lightning_latents.config import BlockShuffle
 from lightning_latents.errors import LatentsError
 from lightning_latents.order.groups import groups
-from lightning_latents.order.hashing import Ints, Stream, below, hash_arrays, hash_int
+from lightning_latents.order.hashing import Stream, below, hash_arrays, hash_int
 from lightning_latents.order.interleave import Interleave
 from lightning_latents.order.lane import LaneOrder
 from lightning_latents.order.plan import Draws, Plan, as_seeds, split_evenly

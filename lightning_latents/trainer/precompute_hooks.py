@@ -14,7 +14,7 @@ import torch
 from lightning_latents.config.source import PathArgument
 from lightning_latents.config.values import byte_count, flag, number
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.manifest_spec import Fields
+from lightning_latents.formats.latents.manifest import Fields
 from lightning_latents.loading.log import logger
 from lightning_latents.trainer.precompute_input import Batches, Input, RankInput
 from lightning_latents.trainer.precompute_loop import LoaderSwap

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_latents.arrays import Bytes, Ints
 from lightning_latents.config.values import is_list, plain
-from lightning_latents.dataset.schema import METADATA_FIELDS
-from lightning_latents.dataset.tensors import raw_bytes
+from lightning_latents.dataset.batch.tensors import raw_bytes
+from lightning_latents.dataset.fields.schema import METADATA_FIELDS
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.manifest_spec import SAFETENSORS_DTYPES, Fields, FieldSpec, is_reserved
-from lightning_latents.order.hashing import Ints
-from lightning_latents.storage.spans import Bytes
+from lightning_latents.formats.latents.manifest import SAFETENSORS_DTYPES, Fields, FieldSpec, is_reserved
 from lightning_latents.writing.finite import nonfinite_rows
 
 

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from lightning_latents.order.hashing import Ints
-from lightning_latents.storage.spans import Bytes
+from lightning_latents.arrays import Bytes, Ints
 
 # The size of a float, and the lowest bits, apart from the sign, that are not finite.
 _FIRST_NONFINITE = {

@@ -15,8 +15,7 @@ from typing import Any
 
 from lightning_latents.config.values import plain
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.manifest import is_own_file
-from lightning_latents.formats.manifest_spec import (
+from lightning_latents.formats.latents.manifest import (
     MANIFEST,
     PARSE_ERRORS,
     SHARD_SUFFIX,
@@ -30,7 +29,8 @@ from lightning_latents.formats.manifest_spec import (
     parse_manifest,
     parse_shard,
 )
-from lightning_latents.storage.files import is_hidden
+from lightning_latents.formats.latents.table import is_own_file
+from lightning_latents.storage.files.base import is_hidden
 from lightning_latents.writing.lock import FolderLock
 
 _PROGRESS = ".latents-progress"

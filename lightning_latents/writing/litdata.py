@@ -13,9 +13,9 @@ import torch
 
 from lightning_latents.config.values import byte_count, plain
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.manifest import is_own_file
-from lightning_latents.formats.manifest_spec import Fields, FieldSpec
-from lightning_latents.storage.files import is_hidden
+from lightning_latents.formats.latents.manifest import Fields, FieldSpec
+from lightning_latents.formats.latents.table import is_own_file
+from lightning_latents.storage.files.base import is_hidden
 from lightning_latents.writing.columns import to_columns
 from lightning_latents.writing.folder import local_folder, reporting
 from lightning_latents.writing.lock import FolderLock

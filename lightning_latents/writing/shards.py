@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from lightning_latents.arrays import Bytes, Ints
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.manifest_spec import (
+from lightning_latents.formats.latents.manifest import (
     OFFSETS,
     SHAPES,
     SHARD_SUFFIX,
@@ -24,8 +25,6 @@ from lightning_latents.formats.manifest_spec import (
     shard_header,
     tensor_types,
 )
-from lightning_latents.order.hashing import Ints
-from lightning_latents.storage.spans import Bytes
 from lightning_latents.writing.columns import Column, to_columns
 from lightning_latents.writing.folder import OutputFolder
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from lightning_latents import Choice, Field, Join, LatentLoader, LatentsError
-from lightning_latents.storage.spans import Rows
+from lightning_latents.storage.memory.spans import Rows
 from tests.dataset.helpers import FIXTURES, opened, ramp, read, stacked, written
 
 COUNT = 4000

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_latents import Field, LatentLoader, LatentsError, Pad
-from lightning_latents.dataset.padding import pad_rows
+from lightning_latents.dataset.batch.padding import pad_rows
 from tests.dataset.helpers import FIXTURES, opened, ramp, read, stacked
 
 VARLEN = FIXTURES / "litdata_varlen"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lightning_latents import Field, LatentLoader, LatentsError
-from lightning_latents.dataset import select
+from lightning_latents.dataset.select import selection as select
 from tests.dataset.helpers import FIXTURES, caption, kept, opened, stacked, written
 from tests.support.ranks import run_ranks
 

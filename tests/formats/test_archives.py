@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from lightning_latents import Field
-from lightning_latents.formats import blobs
+from lightning_latents.formats.arrays import blobs
 from tests.formats.arrays_support import (
     column,
     deflated_npz,

@@ -13,7 +13,7 @@ import torch
 
 from lightning_latents import LatentDataset, LatentsError, LatentWriter, Source
 from lightning_latents.dataset.source import open_source
-from lightning_latents.formats.manifest_spec import MANIFEST
+from lightning_latents.formats.latents.manifest import MANIFEST
 from tests.writing.rows import batch_of, read_rows, rows_of, snapshot
 
 # Written once by `write_version_1`. Users hold such folders, so these files never change.

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from lightning_latents import LatentDataset, LatentLoader, LatentsError
-from lightning_latents.storage import fileset, maps
+from lightning_latents.storage.files import fileset
+from lightning_latents.storage.memory import maps
 from tests.formats.arrays_support import encode, exit_codes, write
 
 SHARDS = 150

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_latents.formats import blobs
+from lightning_latents.formats.arrays import blobs
 from tests.formats.arrays_support import column, encode, refused, write_one, zip_of
 from tests.formats.indexed_support import assert_same, read_all, read_shuffled
 

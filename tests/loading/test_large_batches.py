@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_latents import LatentDataset, LatentLoader
-from lightning_latents.dataset.tensors import as_tensor
+from lightning_latents.dataset.batch.tensors import as_tensor
 from lightning_latents.loading.recycling import Recycler
 from tests.support.data import flat, ids, numbered
 

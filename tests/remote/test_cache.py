@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from lightning_latents import LatentsError, Source
-from lightning_latents.storage import shard_cache, shelf
-from lightning_latents.storage.location import find_location
+from lightning_latents.storage.cache import shard_cache, shelf
+from lightning_latents.storage.files.location import find_location
 from tests.remote.support import cache_size, cached_files, checked_ids, heavy, loader_of, wait_for_fetchers
 from tests.support.waiting import wait_until
 

@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from lightning_latents import LatentDataset, LatentsError, Source
-from lightning_latents.storage import store
+from lightning_latents.storage.remote import store
 from tests.remote.proxy import FAULTS
 from tests.remote.support import cached_files, checked_ids, heavy, loader_of, write_shards
 

@@ -8,8 +8,8 @@ import threading
 import pytest
 
 from lightning_latents import Source
-from lightning_latents.storage import shard_cache
-from lightning_latents.storage.location import find_location
+from lightning_latents.storage.cache import shard_cache
+from lightning_latents.storage.files.location import find_location
 from tests.remote.support import SHARD_ROWS, cache_size, checked_ids, loader_of, wait_for_fetchers
 from tests.support.descriptors import descriptors_under
 from tests.support.waiting import wait_until

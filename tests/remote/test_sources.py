@@ -11,8 +11,8 @@ from safetensors.numpy import save_file
 
 from lightning_latents import LatentDataset, LatentsError, Source
 from lightning_latents.dataset.dataset import opened_sources
-from lightning_latents.storage import store
-from lightning_latents.storage.location import find_location
+from lightning_latents.storage.files.location import find_location
+from lightning_latents.storage.remote import store
 from tests.formats.indexed_support import assert_same, fingerprint, read_all, read_shuffled, write_mds
 from tests.remote.support import FIXTURES, SERVER, SHARD_ROWS, cached_files, checked_ids, heavy, loader_of
 

@@ -13,9 +13,9 @@ import pytest
 from safetensors.numpy import save
 
 from lightning_latents import LatentDataset, LatentLoader, LatentsError, Source
-from lightning_latents.storage import fileset
-from lightning_latents.storage.files import LocalFolder
-from lightning_latents.storage.fileset import FileSet
+from lightning_latents.storage.files import fileset
+from lightning_latents.storage.files.base import LocalFolder
+from lightning_latents.storage.files.fileset import FileSet
 from tests.support.data import flat, ids
 from tests.support.descriptors import descriptors_under
 

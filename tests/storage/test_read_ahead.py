@@ -12,11 +12,11 @@ import pytest
 from lightning_latents import LatentDataset, LatentLoader, LatentsError, Source
 from lightning_latents.dataset import dataset as dataset_module
 from lightning_latents.dataset.dataset import opened_sources
-from lightning_latents.storage import read_ahead
-from lightning_latents.storage.files import LocalFolder
-from lightning_latents.storage.fileset import FileSet
-from lightning_latents.storage.maps import Map, libc
-from lightning_latents.storage.read_ahead import available_memory
+from lightning_latents.storage.files.base import LocalFolder
+from lightning_latents.storage.files.fileset import FileSet
+from lightning_latents.storage.memory import page_hints as read_ahead
+from lightning_latents.storage.memory.maps import Map, libc
+from lightning_latents.storage.memory.page_hints import available_memory
 from tests.support.data import ids, numbered
 
 MB, PAGE = 2**20, mmap.PAGESIZE

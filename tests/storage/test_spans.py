@@ -14,9 +14,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_latents.storage import spans as spans_module
-from lightning_latents.storage.maps import libc
-from lightning_latents.storage.spans import Spans, out_of_range
+from lightning_latents.storage.memory import spans as spans_module
+from lightning_latents.storage.memory.maps import libc
+from lightning_latents.storage.memory.spans import Spans, out_of_range
 
 CONTENT = np.random.default_rng(0).bytes(100_000)
 INT64 = st.integers(-(2**63), 2**63 - 1) | st.integers(-3, 12)

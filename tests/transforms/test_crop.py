@@ -3,7 +3,7 @@ import torch
 from scipy import stats
 
 from lightning_latents import LatentsError, Pad
-from lightning_latents.dataset.padding import pad_rows
+from lightning_latents.dataset.batch.padding import pad_rows
 from lightning_latents.transforms import RandomCrop, keyed_randint
 from tests.transforms.batches import ramp, seeded
 

@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from lightning_latents import LatentDataset, LatentsError, LatentWriter
-from lightning_latents.formats.manifest_spec import MANIFEST, UNFINISHED
+from lightning_latents.formats.latents.manifest import MANIFEST, UNFINISHED
 from tests.support.ranks import launch
 from tests.writing.faults import fill_disk, kill_later
 from tests.writing.rows import batch_of, expected_rows, read_rows, snapshot, write_rows

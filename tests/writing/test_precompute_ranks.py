@@ -9,7 +9,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from lightning_latents import LatentDataModule, LatentDataset, LatentsError, PrecomputeLatents, Source
-from lightning_latents.formats.manifest_spec import MANIFEST
+from lightning_latents.formats.latents.manifest import MANIFEST
 from tests.support.ranks import launch, run_ranks
 from tests.writing.encoding import Encoder, Numbers, encode, trainer_for
 from tests.writing.rows import expected_rows, read_rows, snapshot, write_rows

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from lightning_latents import Choice, LatentDataset, LatentLoader, LatentsError, LatentWriter, Source
-from lightning_latents.formats.manifest_spec import MANIFEST, SAFETENSORS_DTYPES
+from lightning_latents.formats.latents.manifest import MANIFEST, SAFETENSORS_DTYPES
 from tests.writing.rows import batch_of, comparable, expected_rows, read_rows, rows_of, snapshot, write_rows
 
 FLOATS = [name for name in SAFETENSORS_DTYPES if "float" in name]

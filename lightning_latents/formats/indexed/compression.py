@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 from lightning_latents.formats.indexed.index import refuse_lfs_pointer
 from lightning_latents.formats.indexed.shards import damaged
-from lightning_latents.storage.files import File
+from lightning_latents.storage.files.base import File
 
 # The writers' name -> pyarrow's.
 CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2", "br": "brotli", "snappy": "snappy"}

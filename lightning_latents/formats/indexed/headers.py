@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 import numpy as np
 import numpy.typing as npt
 
+from lightning_latents.arrays import Ints
 from lightning_latents.dtypes import ITEM_SIZES
-from lightning_latents.formats.table import Cells
+from lightning_latents.formats.base import Cells
 from lightning_latents.order.groups import groups
-from lightning_latents.order.hashing import Ints
-from lightning_latents.storage.spans import Spans
+from lightning_latents.storage.memory.spans import Spans
 
 LARGEST_RANK = 64
 _MOST_ELEMENTS = 2**32

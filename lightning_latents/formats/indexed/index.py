@@ -10,8 +10,8 @@ from typing import Any, Literal, TypeVar
 
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.names import format_of, is_series
-from lightning_latents.storage.files import File, Folder, is_hidden
-from lightning_latents.storage.location import Location, natural_key
+from lightning_latents.storage.files.base import File, Folder, is_hidden
+from lightning_latents.storage.files.location import Location, natural_key
 
 IndexedFormat = Literal["mds", "litdata"]
 Value = TypeVar("Value")

@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 import numpy.typing as npt
 
+from lightning_latents.arrays import Ints
 from lightning_latents.errors import LatentsError
+from lightning_latents.formats.base import Cells, StoredField, spread
 from lightning_latents.formats.indexed.headers import ArrayHeader, BadRow, all_alike
 from lightning_latents.formats.indexed.shards import IndexedTable
-from lightning_latents.formats.table import Cells, StoredField, spread
-from lightning_latents.order.hashing import Ints
-from lightning_latents.storage.files import File
-from lightning_latents.storage.spans import Spans
+from lightning_latents.storage.files.base import File
+from lightning_latents.storage.memory.spans import Spans
 
 _LARGEST_ARRAY_HEADER = 1024
 _SHARDS_SEARCHED_FOR_DTYPE = 16

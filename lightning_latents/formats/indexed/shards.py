@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lightning_latents.arrays import Ints
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.table import Table
-from lightning_latents.order.hashing import Ints
-from lightning_latents.storage.files import File
-from lightning_latents.storage.fileset import FileSet
+from lightning_latents.formats.base import Table
+from lightning_latents.storage.files.base import File
+from lightning_latents.storage.files.fileset import FileSet
 
 
 def header_size(count: int) -> int:

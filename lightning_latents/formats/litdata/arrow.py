@@ -19,7 +19,7 @@ from lightning_latents.formats.indexed.shards import damaged
 from lightning_latents.formats.litdata.ipc import checked_batches
 from lightning_latents.formats.litdata.schema import Leaf
 from lightning_latents.formats.litdata.tagged import NUMBER_LISTS
-from lightning_latents.storage.files import File, LocalFile
+from lightning_latents.storage.files.base import File, LocalFile
 
 ARROW_MAGIC = b"LDARW01\0"
 POINTER = struct.Struct("<II")

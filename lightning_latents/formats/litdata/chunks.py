@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_latents.errors import LatentsError
+from lightning_latents.formats.base import sample_files
 from lightning_latents.formats.indexed.compression import inflate_start
 from lightning_latents.formats.indexed.index import Index
 from lightning_latents.formats.indexed.shards import header_size
 from lightning_latents.formats.litdata.arrow import can_point, may_be_arrow
 from lightning_latents.formats.litdata.layouts import ZSTD_MAGIC, PackedChunk, Packing
 from lightning_latents.formats.litdata.schema import Leaf
-from lightning_latents.formats.table import sample_files
-from lightning_latents.storage.cache import Cache
-from lightning_latents.storage.files import File, LocalFile
+from lightning_latents.storage.cache.cache import Cache
+from lightning_latents.storage.files.base import File, LocalFile
 
 _SAMPLE_BYTES = 4096
 _FURTHEST_SAMPLE = 2**20

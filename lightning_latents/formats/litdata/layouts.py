@@ -14,10 +14,10 @@ from lightning_latents.formats.indexed.index import LARGEST_SHARD
 from lightning_latents.formats.indexed.shards import damaged, header_size
 from lightning_latents.formats.litdata.arrow import ARROW_MAGIC, ArrowChunk
 from lightning_latents.formats.litdata.schema import Leaf
-from lightning_latents.storage.cache import Cache, DerivedFile
-from lightning_latents.storage.files import File
-from lightning_latents.storage.maps import Map
-from lightning_latents.storage.shard_cache import Entry
+from lightning_latents.storage.cache.cache import Cache, DerivedFile
+from lightning_latents.storage.cache.shard_cache import Entry
+from lightning_latents.storage.files.base import File
+from lightning_latents.storage.memory.maps import Map
 
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 POINTERS_MARK = b"POINTERS"  # follows the offsets of a rewritten chunk that points into its original

@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 import numpy as np
 import numpy.typing as npt
 
+from lightning_latents.arrays import Ints
+from lightning_latents.formats.base import StoredField
 from lightning_latents.formats.indexed.headers import ArrayHeader, Prefixes
 from lightning_latents.formats.indexed.images import decode_list, open_image_file, pixels_header
 from lightning_latents.formats.indexed.rows import Column
 from lightning_latents.formats.litdata.schema import Leaf
 from lightning_latents.formats.litdata.tagged import NUMBER_LISTS, decode_tagged
-from lightning_latents.formats.table import StoredField
-from lightning_latents.order.hashing import Ints
 
 SCALARS = {"int": "int64", "float": "float64", "bool": "bool"}
 

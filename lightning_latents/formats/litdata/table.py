@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from lightning_latents.arrays import Ints
 from lightning_latents.config import Source
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError, examples
+from lightning_latents.formats.base import Cells, StoredField, Table, spread
 from lightning_latents.formats.indexed.index import Index, dataset_label, read_indexes, refuse_repeats
 from lightning_latents.formats.indexed.rows import RowTable
 from lightning_latents.formats.indexed.shards import IndexedTable, header_size
@@ -18,10 +20,8 @@ from lightning_latents.formats.litdata.chunks import Chunk, open_chunks
 from lightning_latents.formats.litdata.layouts import POINTERS_MARK, PackedChunk
 from lightning_latents.formats.litdata.leaves import column_of, flat_dtype
 from lightning_latents.formats.litdata.schema import Leaf, leaf_names, read_leaves
-from lightning_latents.formats.table import Cells, StoredField, Table, spread
-from lightning_latents.order.hashing import Ints
-from lightning_latents.storage.fileset import FileSet
-from lightning_latents.storage.location import Location
+from lightning_latents.storage.files.fileset import FileSet
+from lightning_latents.storage.files.location import Location
 
 _SAMPLED_CHUNKS = 4
 

@@ -13,11 +13,11 @@ import numpy as np
 import numpy.typing as npt
 
 from lightning_latents.dtypes import ITEM_SIZES
+from lightning_latents.formats.base import StoredField
 from lightning_latents.formats.indexed.headers import ArrayHeader, Prefixes
 from lightning_latents.formats.indexed.images import decode_image_file, decode_list, decode_pixels
 from lightning_latents.formats.indexed.index import LARGEST_SHARD, Index
 from lightning_latents.formats.indexed.rows import Column
-from lightning_latents.formats.table import StoredField
 
 _DTYPES = {
     8: "uint8",

@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from lightning_latents.arrays import Ints
 from lightning_latents.config import Source
 from lightning_latents.errors import LatentsError, examples
+from lightning_latents.formats.base import Table, sample_files, spread
 from lightning_latents.formats.indexed.compression import CODECS, inflate_file
 from lightning_latents.formats.indexed.index import LARGEST_SHARD, Index, dataset_label, read_indexes, refuse_repeats
 from lightning_latents.formats.indexed.rows import Column, RowTable
 from lightning_latents.formats.indexed.shards import damaged, header_size
 from lightning_latents.formats.mds.encodings import column_of
-from lightning_latents.formats.table import Table, sample_files, spread
-from lightning_latents.order.hashing import Ints
-from lightning_latents.storage.cache import Cache, DerivedFile
-from lightning_latents.storage.files import File
-from lightning_latents.storage.location import Location
+from lightning_latents.storage.cache.cache import Cache, DerivedFile
+from lightning_latents.storage.files.base import File
+from lightning_latents.storage.files.location import Location
 
 LARGEST_SCHEMA = 2**24
 

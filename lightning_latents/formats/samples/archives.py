@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lightning_latents.arrays import Ints
 from lightning_latents.config import Source
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats import tars
-from lightning_latents.formats.blobs import MOST_FIELDS
+from lightning_latents.formats.arrays.blobs import MOST_FIELDS
+from lightning_latents.formats.arrays.stacked import field_of
+from lightning_latents.formats.base import Cells, StoredField, Table, sample_files
 from lightning_latents.formats.names import last_part, split_name, stem_of
 from lightning_latents.formats.records import CONVERTED, HERE, IN_SHARD, locate_records
+from lightning_latents.formats.samples import tars
 from lightning_latents.formats.samples.index import FOLDER, FOLDER_INDEX, FROM_NAMES, KEY, VERSION, Column, Index
 from lightning_latents.formats.samples.members import write_converted, write_index
 from lightning_latents.formats.samples.values import same_name
-from lightning_latents.formats.stacked import field_of
-from lightning_latents.formats.table import Cells, StoredField, Table, sample_files
-from lightning_latents.order.hashing import Ints
-from lightning_latents.storage.cache import Cache, DerivedFile
-from lightning_latents.storage.files import File
-from lightning_latents.storage.fileset import FileSet
-from lightning_latents.storage.location import Location
+from lightning_latents.storage.cache.cache import Cache, DerivedFile
+from lightning_latents.storage.files.base import File
+from lightning_latents.storage.files.fileset import FileSet
+from lightning_latents.storage.files.location import Location
 from lightning_latents.storage.progress import Task
 
 if TYPE_CHECKING:

@@ -16,21 +16,21 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lightning_latents.arrays import Ints
 from lightning_latents.config import Source
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.blobs import MOST_FIELDS, Blob, Memory, Value, check_fits_memory
+from lightning_latents.formats.arrays.blobs import MOST_FIELDS, Blob, Memory, Value, check_fits_memory
+from lightning_latents.formats.arrays.stacked import field_of
+from lightning_latents.formats.base import Cells, StoredField, Table, spread
 from lightning_latents.formats.names import format_of_extension, last_part
 from lightning_latents.formats.records import locate_records
 from lightning_latents.formats.samples.index import FROM_NAMES, Index
 from lightning_latents.formats.samples.listing import PATH_COLUMN
 from lightning_latents.formats.samples.values import field_name, is_array_extension, parser_for, same_name
-from lightning_latents.formats.stacked import field_of
-from lightning_latents.formats.table import Cells, StoredField, Table, spread
-from lightning_latents.order.hashing import Ints
-from lightning_latents.storage.files import File, LocalFile
-from lightning_latents.storage.fileset import FileSet
-from lightning_latents.storage.maps import Map
-from lightning_latents.storage.spans import Spans
+from lightning_latents.storage.files.base import File, LocalFile
+from lightning_latents.storage.files.fileset import FileSet
+from lightning_latents.storage.memory.maps import Map
+from lightning_latents.storage.memory.spans import Spans
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.blobs import Blob, check_fits_memory, not_valid
+from lightning_latents.formats.arrays.blobs import Blob, check_fits_memory, not_valid
 from lightning_latents.formats.names import split_name
 from lightning_latents.formats.records import HEAD, HERE, RecordList
 from lightning_latents.formats.samples.naming import as_key
-from lightning_latents.storage.files import File
+from lightning_latents.storage.files.base import File
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -18,8 +18,8 @@ from typing import BinaryIO
 from lightning_latents.config import Source
 from lightning_latents.formats.samples.index import VERSION, Index, IndexWriter
 from lightning_latents.formats.samples.naming import LABELS_FILE, group_rows, in_natural_order
-from lightning_latents.storage.files import LocalFile, LocalFolder
-from lightning_latents.storage.location import Location
+from lightning_latents.storage.files.base import LocalFile, LocalFolder
+from lightning_latents.storage.files.location import Location
 
 PATH_COLUMN = "/"  # followed by a role
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import BinaryIO
 
-from lightning_latents.formats import tars, zips
-from lightning_latents.formats.blobs import Blob, Buffered, Value
+from lightning_latents.formats.arrays import zips
+from lightning_latents.formats.arrays.blobs import Blob, Buffered, Value
 from lightning_latents.formats.records import CONVERTED, IN_SHARD, UNREADABLE, RecordList
+from lightning_latents.formats.samples import tars
 from lightning_latents.formats.samples.index import FROM_NAMES, IndexWriter, common_root
 from lightning_latents.formats.samples.naming import LABELS_FILE, as_key, group_rows, in_natural_order
 from lightning_latents.formats.samples.values import (
@@ -19,8 +20,8 @@ from lightning_latents.formats.samples.values import (
     same_name,
     seen_from_outside,
 )
-from lightning_latents.storage.files import File
-from lightning_latents.storage.location import natural_key
+from lightning_latents.storage.files.base import File
+from lightning_latents.storage.files.location import natural_key
 
 # A request to an object store costs as much as this many bytes.
 _REMOTE_READ = 4 * 2**20

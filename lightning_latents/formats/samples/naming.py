@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.blobs import MOST_FIELDS
+from lightning_latents.formats.arrays.blobs import MOST_FIELDS
 from lightning_latents.formats.names import is_hidden_member, split_name
 from lightning_latents.formats.samples.values import is_array_extension
-from lightning_latents.storage.location import natural_key
+from lightning_latents.storage.files.location import natural_key
 
 LABELS_FILE = "dataset.json"
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats import npy, safetensors, zips
-from lightning_latents.formats.blobs import Blob, Part, Value, not_valid
+from lightning_latents.formats.arrays import npy, safetensors, zips
+from lightning_latents.formats.arrays.blobs import Blob, Part, Value, not_valid
 from lightning_latents.formats.names import ROW_FORMATS, format_of_extension, is_hidden_member, split_name
 
 Parser = Callable[[Blob], Mapping[str, Value]]
@@ -29,7 +29,7 @@ def parser_for(extension: str, allow_pickle: bool) -> Parser:
         case "safetensors":
             return safetensors.read_tensors
         case "pt":
-            from lightning_latents.formats import torch_files
+            from lightning_latents.formats.arrays import torch_files
 
             return partial(torch_files.read_values, allow_pickle=allow_pickle)
     return _read_class if extension in _CLASS_EXTENSIONS else partial(_read_plain, _PLAIN_TYPES.get(extension, "bytes"))

@@ -1,0 +1,167 @@
+"""`lightning-latents stats`: each channel's mean and standard deviation, ready for `Normalize`."""
+
+import argparse
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+
+from lightning_latents.arrays import Ints
+from lightning_latents.cli.moments import Moments
+from lightning_latents.cli.pieces import Pieces
+from lightning_latents.cli.progress import progress
+from lightning_latents.cli.sources import add_source_arguments, sources_from
+from lightning_latents.cli.stats.plot import check_plot, plot
+from lightning_latents.dataset.batch.tensors import as_tensor, shape_of, torch_dtype
+from lightning_latents.dataset.dataset import check_weights
+from lightning_latents.dataset.fields.field import ValueType
+from lightning_latents.dataset.fields.reader import SourceReader
+from lightning_latents.dataset.fields.schema import settle_outputs
+from lightning_latents.dataset.source import OpenSource, open_source
+from lightning_latents.errors import LatentsError, examples, suggest
+from lightning_latents.formats.base import Cells
+from lightning_latents.order.groups import groups
+from lightning_latents.order.hashing import hash_arrays
+
+# Small enough to stay in the processor's cache as float64.
+_PIECE_BYTES = 2**21
+_CHANNELS_PRINTED = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source_arguments(parser)
+    parser.add_argument(
+        "--axis",
+        action="append",
+        default=[],
+        metavar="[FIELD=]AXIS",
+        help="the axis of a row that holds the channels, for all fields or for one (default: 0)",
+    )
+    parser.add_argument("--plot", metavar="FILE", type=Path, help="also draw the channels, as .png, .svg or .pdf")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.plot:
+        check_plot(args.plot)
+    sources = sources_from(args)
+    if len(sources) == 1:
+        sources = (replace(sources[0], weight=None),)
+    check_weights(sources)
+    readers = [_numeric_fields(open_source(source)) for source in sources if source.weight != 0]
+    first = readers[0]
+    if len(readers) > 1:
+        settle_outputs(readers)
+    moments = {name: Moments(axis) for name, axis in _axes(args.axis, list(first.types)).items()}
+    for reader in readers:
+        _measure(reader, moments)
+    fields = {name: _describe(first.types[name], each) for name, each in moments.items() if each.count}
+    report = {"rows": sum(reader.source.selection.count for reader in readers), "fields": fields}
+    print(json.dumps(report) if args.json else "\n".join(_as_text(report)))
+    if args.plot:
+        plot(args.plot, fields)
+    return 0
+
+
+def _numeric_fields(source: OpenSource) -> SourceReader:
+    types = SourceReader(source).types
+    names = [name for name, kind in types.items() if kind.cast and not kind.cast.startswith("complex")]
+    if not names:
+        raise LatentsError(
+            f"{source.table.label} has no field of real numbers, only {examples(types)}. Declare the dtype of raw "
+            "bytes, as in --fields '{latent: {dtype: float16, shape: [4, 32, 32]}}'."
+        )
+    return SourceReader(replace(source, fields={name: source.fields[name] for name in names}))
+
+
+def _axes(given: Sequence[str], names: Sequence[str]) -> dict[str, int]:
+    axes = {}
+    for text in given:
+        name, _, number = text.rpartition("=")
+        if name and name not in names:
+            raise LatentsError(f"--axis names {name!r}, which is no field of numbers. {suggest(name, names)}")
+        try:
+            axes[name] = int(number)
+        except ValueError:
+            raise LatentsError(f"--axis takes a whole number or FIELD=NUMBER, not {text!r}.") from None
+    return {name: axes.get(name, axes.get("", 0)) for name in names}
+
+
+def _measure(reader: SourceReader, moments: Mapping[str, Moments]) -> None:
+    """Padding does not count. Each `Choice` is drawn, and each source of a mixture counts, as in training."""
+    source = reader.source
+    weight = source.config.weight / source.selection.count if source.config.weight else 1
+    pieces = Pieces(source.selection, _PIECE_BYTES)
+    with progress("Measuring", source.selection.count) as advance:
+        for rows in pieces:
+            for name, cells in reader.read(rows, hash_arrays(rows).view(np.int64)).items():
+                assert isinstance(cells, Cells)
+                pieces.saw(int(cells.spans.sizes.sum()))
+                for members, values in _by_shape(cells, reader.types[name]):
+                    moments[name].add(values, weight)
+                    if not moments[name].std.isfinite().all():
+                        raise _nonfinite(source, name, rows[members], values)
+            advance(len(rows))
+
+
+def _by_shape(cells: Cells, value_type: ValueType) -> Iterator[tuple[Ints | slice, torch.Tensor]]:
+    shapes = cells.shapes
+    assert shapes is not None
+    is_even = (shapes == shapes[0]).all()
+    kinds = np.zeros(len(shapes), np.int64) if is_even else np.unique(shapes, axis=0, return_inverse=True)[1].ravel()
+    for _, members in groups(kinds):
+        spans, shape = cells.spans[members], shape_of(shapes[members][0])
+        if size := int(spans.sizes[0]):
+            values = as_tensor(spans.gather(size), torch_dtype(str(value_type.dtype)), (len(spans), *shape))
+            yield members, values.to(torch_dtype(str(value_type.cast)))
+
+
+def _nonfinite(source: OpenSource, name: str, rows: Ints, values: torch.Tensor) -> LatentsError:
+    is_finite = values.double().square().isfinite().view(len(rows), -1).all(dim=1).numpy()
+    return LatentsError(
+        f"Field {name!r} of {source.describe(int(rows[is_finite.argmin()]))} holds NaN, infinity or a value too large "
+        "to square. List such rows with `lightning-latents verify`, and leave them out with --exclude."
+    )
+
+
+def _describe(value_type: ValueType, moments: Moments) -> dict[str, Any]:
+    pooled = moments.pooled()
+    overall = {"mean": pooled.mean.item(), "std": pooled.std.item()}
+    channels = overall if moments.axis is None else {"mean": moments.mean.tolist(), "std": moments.std.tolist()}
+    return {"dtype": value_type.cast, "values": moments.values, "axis": moments.axis, **channels, "overall": overall}
+
+
+def _as_text(report: Mapping[str, Any]) -> Iterator[str]:
+    yield f"{report['rows']:,} rows"
+    transforms = []
+    # Beside floats, whole numbers are labels or tokens. Alone, they may be quantised latents.
+    has_floats = any("float" in field["dtype"] for field in report["fields"].values())
+    for name, field in report["fields"].items():
+        yield f"\n{name!r} ({field['dtype']}): mean {field['overall']['mean']:.6g}, std {field['overall']['std']:.6g}"
+        if field["axis"] is None:
+            continue
+        count, flat = len(field["mean"]), [channel for channel, std in enumerate(field["std"]) if not std]
+        if count > _CHANNELS_PRINTED:
+            yield f"  {count:,} channels on axis {field['axis']}; --json lists them."
+        else:
+            yield f"  {'channel':>7} {'mean':>13} {'std':>13}   (axis {field['axis']})"
+            for channel, (mean, std) in enumerate(zip(field["mean"], field["std"], strict=True)):
+                yield f"  {channel:>7} {mean:>13.6g} {std:>13.6g}"
+            if "float" in field["dtype"] or not has_floats:
+                transforms.append(_normalize_config(name, field))
+        if flat:
+            yield f"  These channels never vary, so Normalize needs a std of 1 for them: {examples(flat)}."
+    if transforms:
+        yield "\nFor the config, under data:"
+        yield yaml.safe_dump({"device_transforms": transforms}, default_flow_style=None, sort_keys=False).rstrip()
+
+
+def _normalize_config(name: str, field: Mapping[str, Any]) -> dict[str, Any]:
+    mean, std = ([float(f"{value:.9g}") for value in field[key]] for key in ("mean", "std"))
+    arguments = {"field": name, "mean": mean, "std": [value or 1.0 for value in std], "axis": field["axis"]}
+    return {"class_path": "lightning_latents.transforms.Normalize", "init_args": arguments}

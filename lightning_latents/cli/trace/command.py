@@ -1,0 +1,155 @@
+"""`trace`: where a checkpoint stands, and the rows of any batch, without training."""
+
+import argparse
+import json
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lightning_latents.cli.trace.inputs import Run, read_run
+from lightning_latents.errors import LatentsError
+from lightning_latents.order.quotas import at_epoch, first_state
+from lightning_latents.order.resume import resume
+from lightning_latents.order.state import State
+from lightning_latents.order.training import TrainingPlan, whole_epoch
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("config", metavar="CONFIG", help="a LightningCLI config, or a YAML file with LatentDataModule's arguments")
+    add("checkpoint", metavar="CHECKPOINT", nargs="?", help="from the Trainer, Fabric or torch.save; else a fresh run")
+    add("--epoch", type=int, help="the epoch of --batch; by default the checkpoint's")
+    which = parser.add_mutually_exclusive_group().add_argument
+    which("--batch", type=int, help="show the batch with this batch_idx; by default the next one")
+    which("--step", type=int, help="show all batches of the optimizer step with this global_step")
+    add("--world-size", type=int, help="data-parallel ranks; by default trainer.devices x trainer.num_nodes, or 1")
+    add("--accumulate", type=int, help="batches per step; by default trainer.accumulate_grad_batches")
+    add("--rank", type=int, help="show this rank alone")
+    add("--allow-pickle", action="store_true", help="open a checkpoint that holds objects, which can run any code")
+    add("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    report = _Trace(read_run(args)).report(args)
+    print(json.dumps(report, indent=2) if args.json else _as_text(report))
+    return 0
+
+
+class _Trace:
+    def __init__(self, given: Run) -> None:
+        self._run, self._recipe, self._layout = given, given.lanes.recipe, given.layout
+        self._whole = whole_epoch(self._recipe, self._layout)
+        self._state, self._changes = self._whole.state, list[str]()
+        if given.saved:
+            mode = "continue" if given.on_data_change == "error" else given.on_data_change
+            resumed = resume(given.saved, self._recipe, self._layout, mode)
+            self._state, self._changes = resumed.state, list(resumed.changes)
+        # As the Trainer numbers them after a resume on this layout.
+        self._steps_left = TrainingPlan(self._recipe, self._state, self._layout).steps
+        self._steps_done = max(self._whole.steps - self._steps_left, 0)
+
+    def report(self, args: argparse.Namespace) -> dict[str, Any]:
+        state, layout = self._state, self._layout
+        if args.rank is not None and not 0 <= args.rank < layout.world_size:
+            raise LatentsError(f"There is no rank {args.rank} among {layout.world_size}. Give --world-size.")
+        is_refused = bool(self._changes) and self._run.on_data_change == "error"
+        epoch, batches = self._chosen(args)
+        return {
+            "epoch": state.epoch,
+            "position": state.position,
+            "epoch_size": self._recipe.epoch_size,
+            "global_step": self._run.global_step,
+            "next_batch": self._steps_done * layout.accumulate,
+            "batches_per_epoch": len(self._whole),
+            "layout": {name: getattr(layout, name) for name in ("world_size", "batch_size", "accumulate")},
+            "sources": [
+                {"name": source.name, "rows": source.rows, "rows_served": _served(state, key)}
+                for key, source in zip(state.keys, state.sources, strict=True)
+            ],
+            "changes": self._changes,
+            "refused": is_refused,
+            "batches": [] if is_refused else self._batches(epoch, batches, args.rank),
+        }
+
+    def _chosen(self, args: argparse.Namespace) -> tuple[int, range]:
+        epoch, step, accumulate = self._state.epoch, self._steps_done, self._layout.accumulate
+        if args.step is None:
+            first = step * accumulate if args.epoch in (None, epoch) else 0
+            batch = first if args.batch is None else args.batch
+            return epoch if args.epoch is None else args.epoch, range(batch, batch + 1)
+        now = self._run.global_step
+        is_even = now == epoch * self._whole.steps + step
+        if args.epoch is not None or now is None or not self._run.counts_steps or (args.step < now and not is_even):
+            raise LatentsError(
+                "--step cannot be placed in this run. It needs a Trainer's checkpoint, one optimizer, epochs of one "
+                "length, no limit_train_batches and no --epoch. Use --epoch and --batch."
+            )
+        epochs, step = divmod(step + args.step - now, self._whole.steps)
+        return epoch + epochs, range(step * accumulate, min((step + 1) * accumulate, len(self._whole)))
+
+    def _batches(self, epoch: int, numbers: range, only_rank: int | None) -> list[dict[str, Any]]:
+        state, skipped = self._state_for(epoch, numbers.start)
+        lanes, found = self._run.lanes, []
+        for rank in range(self._layout.world_size) if only_rank is None else [only_rank]:
+            plan = TrainingPlan(self._recipe, state, replace(self._layout, rank=rank))
+            if not 0 <= numbers.start - skipped < len(plan):
+                raise LatentsError(f"Epoch {epoch} has batches 0 to {skipped + len(plan) - 1}, not {numbers.start}.")
+            for number in numbers[: skipped + len(plan) - numbers.start]:
+                draws = plan.draw(np.array([number - skipped]))
+                sources, rows = lanes.stored_rows(draws.lanes, draws.indices)
+                columns = sources, rows, plan.row_seeds(draws.lanes, draws.items, rows), draws.valid
+                listed = [self._row(*values) for values in zip(*(column.tolist() for column in columns), strict=True)]
+                found.append({"epoch": epoch, "batch": number, "rank": rank, "rows": listed})
+        return found
+
+    def _row(self, source: int, row: int, seed: int, valid: bool) -> dict[str, Any]:
+        opened = self._run.lanes.readers[source].source
+        return {"source": opened.name, "row": row, "file": opened.table.file_of(row), "seed": seed, "valid": valid}
+
+    def _state_for(self, epoch: int, batch: int) -> tuple[State, int]:
+        """A state at or before this batch, and the batches of its epoch that lie before that state."""
+        state, recipe, layout = self._state, self._recipe, self._layout
+        done = self._steps_done * layout.accumulate
+        if epoch < 0:
+            raise LatentsError("That is before the start of the run.")
+        if epoch != state.epoch and self._run.is_scheduled:
+            raise LatentsError(f"This run changes its accumulation. Give --accumulate for epoch {epoch}.")
+        if epoch > state.epoch:
+            return at_epoch(state, epoch, recipe, layout), 0
+        if epoch == state.epoch and batch >= done:
+            return state, done
+        fresh = first_state(recipe, layout, state.keys)
+        unchanged = at_epoch(fresh, state.epoch, recipe, layout).lanes
+        if self._changes or unchanged != tuple(replace(lane, count=lane.start) for lane in state.lanes):
+            raise LatentsError(
+                "The data or its settings changed during this run, so earlier batches followed another order. "
+                "Trace them with the config and a checkpoint from before the change."
+            )
+        return at_epoch(fresh, epoch, recipe, layout), 0
+
+
+def _served(state: State, key: int) -> int:
+    return sum(lane.count for lane in state.lanes if lane.source == key)
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    step = "" if report["global_step"] is None else f", at global step {report['global_step']:,}"
+    lines = [
+        f"Epoch {report['epoch']}: {report['position']:,} of {report['epoch_size']:,} rows done{step}.",
+        "On {world_size} rank(s) x {batch_size} rows x {accumulate} accumulated, ".format(**report["layout"])
+        + f"batch {report['next_batch']} of {report['batches_per_epoch']} comes next.",
+        *(
+            f"Source {source['name']!r}: {source['rows']:,} rows, {source['rows_served'] / source['rows']:.2f} passes."
+            for source in report["sources"]
+            if source["rows"]
+        ),
+        *(f"Changed: {change}." for change in report["changes"]),
+        *(["A resume would be refused. Restore the data, or set on_data_change."] if report["refused"] else []),
+    ]
+    for batch in report["batches"]:
+        lines.append("\nEpoch {epoch}, batch {batch}, rank {rank}:".format(**batch))
+        for row in batch["rows"]:
+            repeat = "" if row["valid"] else " (a repeat, to keep the ranks in step)"
+            lines.append(f"  row {row['row']} of {row['source']!r} in {row['file']!r}{repeat}")
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Copy located rows into the tensors and lists of a batch."""

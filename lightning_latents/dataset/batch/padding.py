@@ -1,0 +1,114 @@
+"""Pad rows of uneven length into one tensor and a mask."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from lightning_latents.arrays import Bytes, Ints
+from lightning_latents.config import Pad
+from lightning_latents.dataset.batch.tensors import as_tensor, raw_bytes, shape_of, to_cells
+from lightning_latents.errors import LatentsError
+from lightning_latents.formats.base import Cells
+from lightning_latents.storage.memory.spans import Spans
+
+# From this size on, an address for each step along the axis costs less than copying the rows twice.
+_LARGE_STEP_BYTES = 256
+
+Describe = Callable[[int], str]  # names the row at a place in the batch
+
+
+def pad_rows(name: str, rows: Sequence[torch.Tensor], pad: Pad, describe: Describe) -> dict[str, torch.Tensor]:
+    """For rows that a transform returned."""
+    dtype = rows[0].dtype
+    return pad_cells(name, to_cells([row.to(dtype) for row in rows]), dtype, dtype, pad, describe)
+
+
+def pad_cells(
+    name: str, cells: Cells, dtype: torch.dtype, cast: torch.dtype, pad: Pad, describe: Describe
+) -> dict[str, torch.Tensor]:
+    """`cells` hold `dtype`. The pad value is one of `cast`, so tokens stored as uint16 can be padded with -100."""
+    assert cells.shapes is not None
+    shape, axis = _common_shape(name, cells.shapes, pad, describe)
+    lengths = cells.shapes[:, axis]
+    longest = int(lengths.max())
+    shape[axis] = length = longest if pad.length == "longest" else pad.length
+    if longest > length and not pad.truncate:
+        raise LatentsError(
+            f"Field {name!r} of {describe(int(lengths.argmax()))} has length {longest}, over the padded length "
+            f"{length}. Pad to more, or set Pad({length}, truncate=True)."
+        )
+    kept = np.minimum(lengths, length)
+    mask = (np.arange(length) if pad.side == "right" else np.arange(length - 1, -1, -1)) < kept[:, None]
+
+    # A row is `runs` runs, one for each element of the axes before the padded one, and a run is a number of steps.
+    runs, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    padded = torch.empty((len(kept), *shape), dtype=cast)
+    if padded.numel():
+        step, owner = inner * dtype.itemsize, np.repeat(np.arange(len(kept)), runs)
+        starts = np.tile(np.arange(runs), len(kept)) * lengths[owner] * step
+        spans = cells.spans[owner].narrow(starts, kept[owner] * step)
+        gather = _gather_steps if step >= _LARGE_STEP_BYTES else _gather_runs
+        padded = as_tensor(gather(spans, step, length, pad.side == "left"), dtype, padded.shape).to(cast)
+        _fill(padded, (len(kept), runs, length), ~mask[:, None, :], pad_value(name, pad, cast).repeat(inner))
+    return {name: padded, f"{name}_mask": torch.from_numpy(mask)}
+
+
+def pad_value(name: str, pad: Pad, dtype: torch.dtype) -> torch.Tensor:
+    """torch would wrap -1 round in an unsigned type, and cut 0.5 to 0 in a whole one."""
+    try:
+        if dtype.is_floating_point:
+            # By conversion, since torch 2.4 cannot fill float8.
+            if not torch.finfo(dtype).max < abs(pad.value) < math.inf:
+                return torch.tensor([float(pad.value)], dtype=torch.float64).to(dtype)
+        elif (value := torch.full((1,), pad.value, dtype=dtype)).item() == pad.value or dtype.is_complex:
+            return value
+    except (RuntimeError, OverflowError):
+        pass
+    raise LatentsError(
+        f"Field {name!r} is {dtype}, which cannot hold the pad value {pad.value}. Change the value, or add cast=."
+    )
+
+
+def _common_shape(name: str, shapes: Ints, pad: Pad, describe: Describe) -> tuple[list[int], int]:
+    """The first row's shape, and the padded axis counted from the front."""
+    first = shape_of(shapes[0])
+    axis = pad.axis + len(first) * (pad.axis < 0)
+    if not 0 <= axis < len(first):
+        raise LatentsError(f"Field {name!r} has shape {first} in {describe(0)}, so no axis {pad.axis} to pad.")
+    differs = shapes != shapes[0]
+    differs[:, axis] = shapes[:, axis] < 0
+    if differs.any():
+        place = int(differs.any(axis=1).argmax())
+        raise LatentsError(
+            f"Field {name!r} has shape {shape_of(shapes[place])} in {describe(place)} and {first} in {describe(0)}. "
+            f"Only axis {pad.axis} is padded: pad another axis, or use bucket_by."
+        )
+    return list(first), axis
+
+
+def _gather_steps(runs: Spans, step: int, length: int, is_left: bool) -> Bytes:
+    """One copy, straight to the place of each step. Where the padding goes, the bytes are arbitrary."""
+    counts = runs.sizes[:, None] // step
+    numbers = np.arange(length) - (length - counts) * is_left
+    places = np.flatnonzero((numbers >= 0) & (numbers < counts))
+    real = runs[places // length].narrow(numbers.reshape(-1)[places] * step, step)
+    blank = Spans.within(bytes(step), np.zeros(1, np.int64), step)
+    return Spans.merge(numbers.size, [(slice(None), blank), (places, real)]).gather(step)
+
+
+def _gather_runs(runs: Spans, step: int, length: int, is_left: bool) -> Bytes:
+    """Copy the runs out, then take a window of the full length over each. It overlaps neighbours in the padding."""
+    buffer, starts = runs.gather_uneven()
+    size = step * length
+    margin = np.zeros(size, np.uint8)
+    windows = Spans.within(np.concatenate([margin, buffer, margin]), starts + (runs.sizes if is_left else size), size)
+    return windows.gather(size)
+
+
+def _fill(padded: torch.Tensor, steps: tuple[int, int, int], where: npt.NDArray[np.bool_], step: torch.Tensor) -> None:
+    """Through NumPy, as torch cannot fill float8 or its wider unsigned types by a mask."""
+    kind = f"u{step.nbytes}" if step.nbytes in (1, 2, 4, 8) else f"V{step.nbytes}"
+    np.copyto(raw_bytes(padded).view(kind).reshape(steps), raw_bytes(step).view(kind), where=where)

@@ -1,0 +1,79 @@
+"""Between raw bytes and tensors."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from lightning_latents.arrays import Bytes, Ints
+from lightning_latents.formats.base import Cells
+from lightning_latents.storage.memory.spans import Spans
+
+_IN_NUMPY = {
+    getattr(torch, name): np.dtype(name)
+    for name in ("bool", "uint8", "int8", "uint16", "int16", "int32", "int64", "float16", "float32", "float64")
+}
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def as_tensor(raw: Bytes | torch.Tensor, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    """Reinterpret aligned bytes, without a copy."""
+    if isinstance(raw, torch.Tensor):
+        return raw.view(dtype).view(tuple(shape))
+    if not raw.size:
+        return torch.empty(tuple(shape), dtype=dtype)
+    if (same := _IN_NUMPY.get(dtype)) is not None:
+        # Each torch operation lets go of the GIL, and beside a busy thread it takes milliseconds to get it back.
+        return torch.from_numpy(np.ndarray(shape, same, raw))
+    return torch.frombuffer(raw, dtype=dtype).view(tuple(shape))
+
+
+def raw_bytes(tensor: torch.Tensor) -> Bytes:
+    """The bytes of a CPU tensor in C order: a view, if it is contiguous."""
+    if not tensor.numel():
+        return np.empty(0, np.uint8)
+    flat = tensor.detach().contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
+
+
+def shape_of(line: Ints) -> tuple[int, ...]:
+    return tuple(size for size in line.tolist() if size >= 0)
+
+
+def element_counts(shapes: Ints) -> Ints:
+    counts: Ints = np.abs(shapes).prod(axis=1)
+    return counts
+
+
+def to_tensors(cells: Cells, dtype: torch.dtype) -> list[torch.Tensor]:
+    """A tensor for each row, in its own shape. Each has a storage of its own, so saving one does not save them all."""
+    assert cells.shapes is not None
+    buffer, starts = cells.spans.gather_uneven()
+    shapes = cells.shapes.tolist() if (cells.shapes >= 0).all() else list(map(shape_of, cells.shapes))
+    counts = (cells.spans.sizes // dtype.itemsize).tolist()
+    return [
+        torch.frombuffer(buffer, dtype=dtype, count=count, offset=start).view(shape)
+        if count
+        else torch.empty(shape, dtype=dtype)
+        for start, count, shape in zip(starts.tolist(), counts, shapes, strict=True)
+    ]
+
+
+def convert_cells(cells: Cells, dtype: torch.dtype, cast: torch.dtype) -> Cells:
+    """The same rows in another dtype, converted in one call."""
+    if cast is dtype:
+        return cells
+    buffer, starts = cells.spans.gather_uneven()
+    converted = raw_bytes(as_tensor(buffer, dtype, (len(buffer) // dtype.itemsize,)).to(cast))
+    starts, sizes = (values // dtype.itemsize * cast.itemsize for values in (starts, cells.spans.sizes))
+    return Cells(Spans.within(converted, starts, sizes), cells.shapes)
+
+
+def to_cells(tensors: Sequence[torch.Tensor]) -> Cells:
+    rank = max(tensor.dim() for tensor in tensors)
+    shapes = np.array([(*tensor.shape, *(-1,) * (rank - tensor.dim())) for tensor in tensors], np.int64)
+    return Cells(Spans.of_values([raw_bytes(tensor).tobytes() for tensor in tensors]), shapes)

@@ -1,0 +1,1 @@
+"""From the fields that a source stores to the fields of a batch."""

@@ -1,0 +1,1 @@
+"""More fields for a source's rows, from tables and other datasets."""

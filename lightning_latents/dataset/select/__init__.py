@@ -1,0 +1,1 @@
+"""Which rows of a source take part: `rows`, `exclude` and `where`."""

@@ -1,0 +1,67 @@
+"""Apply `rows`, `exclude` and `where`, in that order: a filter never reads a row that the lists leave out."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from functools import cache
+
+import numpy as np
+
+from lightning_latents.arrays import Ints
+from lightning_latents.config import Source
+from lightning_latents.dataset.select.downloads import announce_scan
+from lightning_latents.dataset.select.expression import Expression, Reference
+from lightning_latents.dataset.select.listed import listed_rows
+from lightning_latents.dataset.select.row_lists import (
+    MOST_IN_MEMORY,
+    Kept,
+    in_pieces,
+    keep_all,
+    keep_all_but,
+    keep_cached,
+    keep_listed,
+)
+from lightning_latents.dataset.select.scan import Scalars, read_scalars, scan
+from lightning_latents.dataset.views import identity
+from lightning_latents.formats.base import Cells, Table
+from lightning_latents.storage.cache.cache import Cache
+
+_VERSION = 1  # of the meaning of filters
+
+
+def select_rows(source: Source, table: Table, where: Expression | None) -> Kept:
+    kept = _listed(source, table)
+    if where is None:
+        return kept
+    listed = f"{table.rows} {kept.selection.count} {kept.checksum}"
+    key = f"{_VERSION} where {where.text!a} {listed} {identity(table, where.names) if where.names else ''}"
+
+    def passing() -> Iterator[Ints]:
+        announce_scan(f"where={where.text!r:.200}", source, table, where.names, kept.selection)
+        for rows, located in scan(table, where.names, kept.selection):
+            yield _passing(where, table, rows, located, source.allow_pickle)
+
+    return keep_cached(Cache.of(source), key, passing)
+
+
+def _passing(where: Expression, table: Table, rows: Ints, located: Mapping[str, Cells], allow_pickle: bool) -> Ints:
+    @cache
+    def read(reference: Reference) -> Scalars:
+        return read_scalars(table, reference.name, rows, located[reference.name], allow_pickle, reference.members)
+
+    passes = where.evaluate(read, lambda name: located[name].spans.sizes)
+    return rows[np.flatnonzero(np.broadcast_to(passes, rows.shape))]
+
+
+def _listed(source: Source, table: Table) -> Kept:
+    if source.rows is None and source.exclude is None:
+        return keep_all(table.rows)
+    left_out = np.empty(0, np.int64) if source.exclude is None else listed_rows(source, "exclude", table)
+    if source.rows is None:
+        rows, kept = left_out, keep_all_but(table.rows, left_out)
+    else:
+        rows = np.setdiff1d(listed_rows(source, "rows", table), left_out, assume_unique=True)
+        kept = keep_listed(rows)
+    if len(rows) <= MOST_IN_MEMORY:
+        return kept
+    key = f"{source.rows is None} {table.rows} {hashlib.sha256(rows.tobytes()).hexdigest()}"
+    return keep_cached(Cache.of(source), key, lambda: in_pieces(kept.selection))

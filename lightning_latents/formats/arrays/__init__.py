@@ -1,0 +1,1 @@
+"""Files of arrays: NumPy's, safetensors and torch's."""

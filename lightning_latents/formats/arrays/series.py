@@ -1,0 +1,89 @@
+"""Arrange files that each hold a bare array, such as `.npy` files, as the fields and shards that their names tell."""
+
+import re
+from collections.abc import Sequence
+
+from lightning_latents.errors import LatentsError, examples
+from lightning_latents.formats.names import last_part, split_name, stem_of
+from lightning_latents.storage.files.location import Location
+
+_DIGITS = re.compile(r"([0-9]+)")
+_SHARD_NUMBER = re.compile(
+    r"(?:(?<![a-z])(?:shard|part|chunk|rank|batch|of)s?[-_. ]?[0-9#]+|#)(?:[-_. ]+|$|(?=/))|#", re.IGNORECASE
+)
+_LAST_NUMBER = re.compile(r"(?<=[-_. ])[0-9]+$")
+
+
+def pattern_of(name: str) -> str:
+    """What the files of one series share."""
+    return _DIGITS.sub("#", split_name(name)[0])
+
+
+def arrange(location: Location, names: Sequence[str]) -> list[dict[str, str]]:
+    """For each shard, each field's file.
+
+    `x_0.npy`, `x_1.npy`, `y_0.npy` and `y_1.npy` give two shards of `x` and `y`, as do `x/0.npy` and so on. A series
+    with no name of its own, such as `shard_0.npy`, takes the folder's. Where a file has no series, all are fields.
+    """
+    if len(names) == 1 and location.names:
+        return [{stem_of(names[0]): names[0]}]
+    series: dict[str, list[str]] = {}
+    for name in names:
+        series.setdefault(pattern_of(name), []).append(name)
+    lone = [files[0] for files in series.values() if len(files) == 1]
+    numbered = [_numbered(files) for files in series.values() if len(files) > 1]
+    if not numbered or (lone and not any(_SHARD_NUMBER.search(split_name(name)[0]) for name in names)):
+        return [_fields_of_one_shard(location, names)]
+
+    template, first = max(numbered, key=lambda found: len(found[1]))
+    if lone:
+        raise LatentsError(
+            f"{location.label} holds the shards {examples(first.values(), 2)}, and also {examples(lone, 3)} with no "
+            'such series. Restore what is missing, choose the shards with a glob, or set layout="samples" if each '
+            "file is a row."
+        )
+    for other, files in numbered:
+        if odd := [name for number, name in (first | files).items() if (number in first) != (number in files)]:
+            raise LatentsError(
+                f"The series {template!r} and {other!r} in {location.label} do not pair up: {examples(odd, 3)} "
+                'have no partner. Restore those, choose files with a glob, or set layout="samples" if each is a row.'
+            )
+    fields = _field_names(location, [template for template, _ in numbered])
+    return [{field: files[number] for field, (_, files) in zip(fields, numbered, strict=True)} for number in first]
+
+
+def _numbered(names: Sequence[str]) -> tuple[str, dict[tuple[int, ...], str]]:
+    """A series' stem with "#" for each number that varies, and its files by those numbers."""
+    pieces = [_DIGITS.split(split_name(name)[0]) for name in names]
+    if len(set(map(len, pieces))) > 1:
+        raise LatentsError(f"{examples(names, 3)} do not form one series. Rename those that have '#' in their name.")
+    varying = [at for at in range(1, len(pieces[0]), 2) if any(own[at] != pieces[0][at] for own in pieces)]
+    files: dict[tuple[int, ...], str] = {}
+    for own, name in zip(pieces, names, strict=True):
+        if (number := tuple(int(own[at]) for at in varying)) in files:
+            raise LatentsError(f"{files[number]!r} and {name!r} have the same number. Remove or rename one.")
+        files[number] = name
+    return "".join("#" if at in varying else piece for at, piece in enumerate(pieces[0])), files
+
+
+def _fields_of_one_shard(location: Location, names: Sequence[str]) -> dict[str, str]:
+    """`x_0.npy` and `y_0.npy` are `x` and `y`, as they would be with more shards."""
+    stems = [split_name(name)[0] for name in names]
+    numbers = {match[0] if (match := _LAST_NUMBER.search(stem)) else "" for stem in stems}
+    if len(numbers) == 1 and not numbers.pop().strip("0"):
+        stems = [_LAST_NUMBER.sub("#", stem) for stem in stems]
+    return dict(zip(_field_names(location, stems), names, strict=True))
+
+
+def _field_names(location: Location, templates: Sequence[str]) -> list[str]:
+    def name_of(template: str) -> str:
+        parts = [_SHARD_NUMBER.sub("", part).strip("-_. ") for part in template.split("/")]
+        return ".".join(dict.fromkeys(filter(None, parts))) or last_part(location.folder.label)
+
+    fields = list(map(name_of, templates))
+    if len(set(fields)) < len(fields):
+        raise LatentsError(
+            f"{examples(templates)} in {location.label} do not give different fields ({examples(fields)}). "
+            "Rename them, or choose files with a glob."
+        )
+    return fields

@@ -1,0 +1,146 @@
+"""The protocol that every format implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from lightning_latents.arrays import Ints
+from lightning_latents.storage.files.base import File
+from lightning_latents.storage.files.fileset import FileSet
+from lightning_latents.storage.memory.spans import Spans
+from lightning_latents.storage.remote.ranges import read_ranges
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_SAMPLED_FILES = 4
+_SAMPLES_PER_FILE = 4
+_SAMPLE_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class StoredField:
+    """What a field's bytes mean.
+
+    - "array": little-endian elements of `dtype` in C order. `shape` is a row's shape where the format fixes it (`()`
+      for a scalar). Otherwise it is None, and `Cells.shapes` gives each row's, or the row is flat.
+    - "text": UTF-8.
+    - "bytes": unknown, until the user declares a dtype.
+    - "object": whatever the picklable `decode` makes of a row's bytes. Numbers, arrays and tensors become tensors.
+    """
+
+    kind: Literal["array", "text", "bytes", "object"]
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+    decode: Callable[[bytes], Any] | None = None
+    pickled: bool = False  # `decode` can run code, so it is called only with allow_pickle
+    by_default: bool = True  # read when `fields` is not given
+    unknown_serializer: str | None = None  # a user's own, or damage: the bytes are read only if `fields` asks
+
+
+@dataclass(frozen=True)
+class Cells:
+    """One field of several rows. `shapes` has a line for each row, filled up with -1 where ranks differ."""
+
+    spans: Spans
+    shapes: Ints | None = None
+
+    def __getitem__(self, which: Ints | slice) -> "Cells":
+        return Cells(self.spans[which], None if self.shapes is None else self.shapes[which])
+
+    @classmethod
+    def merge(cls, count: int, parts: Sequence[tuple[Ints | slice, "Cells"]]) -> "Cells":
+        """Put each part's rows at the given places among `count`."""
+        if len(parts) == 1 and isinstance(parts[0][0], slice):
+            return parts[0][1]
+        spans = Spans.merge(count, [(places, part.spans) for places, part in parts])
+        shaped = [(places, part.shapes) for places, part in parts if part.shapes is not None]
+        if not shaped:
+            return cls(spans)
+        # Where formats fix a shape, it is one line that is broadcast to all rows.
+        lines = {part[:1].tobytes() if part.strides[0] == 0 and len(part) else None for _, part in shaped}
+        if len(shaped) == len(parts) and len(lines) == 1 and None not in lines:
+            return cls(spans, np.broadcast_to(shaped[0][1][0], (count, shaped[0][1].shape[1])))
+        shapes = np.full((count, max(part.shape[1] for _, part in shaped)), -1)
+        for places, part in shaped:
+            shapes[places, : part.shape[1]] = part
+        return cls(spans, shapes)
+
+
+class Table(ABC):
+    """The rows of one source, as stored. It is picklable, and keeps nothing per row in Python objects."""
+
+    format: str
+    label: str  # the path, for messages
+    fields: Mapping[str, StoredField]
+    shard_rows: Ints  # the row count of each shard, in order; a shard may be empty
+    files: FileSet
+    provenance: Mapping[str, Any] | None = None
+
+    @abstractmethod
+    def locate(self, rows: Ints, names: Sequence[str]) -> dict[str, Cells]:
+        """Find these fields of these rows: thousands at a time, in any order, with repeats, and never none.
+
+        Damage raises a `LatentsError` that names the file. Other fields are not decoded.
+        """
+
+    @cached_property
+    def shard_ends(self) -> Ints:
+        return np.cumsum(self.shard_rows, dtype=np.int64)
+
+    @property
+    def rows(self) -> int:
+        return int(self.shard_ends[-1]) if len(self.shard_ends) else 0
+
+    def split(self, rows: Ints) -> tuple[Ints, Ints]:
+        """Each row's shard, and its place in that shard."""
+        if len(self.shard_rows) == 1:
+            return np.zeros_like(rows), rows
+        shards = np.searchsorted(self.shard_ends, rows, side="right")
+        return shards, rows - (self.shard_ends - self.shard_rows)[shards]
+
+    def shard_files(self, shard: int) -> Sequence[int]:
+        """The numbers, in `files`, of those that hold a shard."""
+        return [shard]
+
+    def file_of(self, row: int) -> str:
+        """Where a row lies, for messages."""
+        numbers = self.shard_files(int(self.split(np.array([row]))[0][0]))
+        return self.files.files[numbers[0]].label if len(numbers) == 1 else self.label
+
+    def keys(self) -> "pa.Array | None":
+        """A unique string for each row, in formats where rows have names."""
+        return None
+
+    def sample(self) -> Iterable[bytes]:
+        """A bounded sample of the stored content, with no path or time in it. Saved fingerprints depend on it."""
+        return sample_files(self.files.files)
+
+    def file_sets(self) -> Sequence[FileSet]:
+        """Every file set that `locate` reads. A table built on others lists theirs."""
+        return [self.files]
+
+
+def spread(count: int, most: int) -> list[int]:
+    """Up to `most` of `range(count)`, evenly spaced, with the first and the last."""
+    return sorted({place * (count - 1) // (most - 1) for place in range(most)}) if count else []
+
+
+def sample_files(files: Sequence[File]) -> Iterator[bytes]:
+    chosen = [files[number] for number in spread(len(files), _SAMPLED_FILES)]
+    ranges = [_sampled_ranges(file.size) for file in chosen]
+    contents = iter(read_ranges([(file, *each) for file, own in zip(chosen, ranges, strict=True) for each in own]))
+    for file, own in zip(chosen, ranges, strict=True):
+        yield file.size.to_bytes(8, "little")
+        yield from islice(contents, len(own))
+
+
+def _sampled_ranges(size: int) -> list[tuple[int, int]]:
+    if size <= _SAMPLES_PER_FILE * _SAMPLE_BYTES:
+        return [(0, size)]
+    return [(at, _SAMPLE_BYTES) for at in spread(size - _SAMPLE_BYTES + 1, _SAMPLES_PER_FILE)]

@@ -1,0 +1,1 @@
+"""Our own format: safetensors shards and a JSON manifest."""

@@ -1,0 +1,1 @@
+"""Streams of tokens, read as blocks."""

@@ -1,0 +1,1 @@
+"""Files and folders as the formats see them, wherever they lie."""

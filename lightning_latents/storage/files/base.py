@@ -1,0 +1,159 @@
+"""Files and folders as the formats see them, wherever they lie."""
+
+import os
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
+
+from lightning_latents.errors import LatentsError
+from lightning_latents.storage.cache.shard_cache import Entry
+from lightning_latents.storage.memory.maps import Map
+
+HEAD_BYTES = 4096
+
+Checksum = tuple[str, str]  # the name of a `hashlib` algorithm, and a hex digest
+
+
+class File(ABC):
+    """A picklable description of a file. It holds nothing open."""
+
+    label: str  # the path or URL, for messages
+    identity: str  # changes with the content, so it can name what is derived from the file in the cache
+    is_remote = False  # it lies in an object store
+    is_cached = False  # it is mapped from the bounded shard cache
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def read(self, offset: int, size: int) -> bytes:
+        """Up to `size` bytes, for headers and samples. It does not fetch the whole of a remote file."""
+
+    @abstractmethod
+    def map(self) -> Map:
+        """The whole file, after downloading or inflating it if need be."""
+
+    def entry(self) -> Entry | None:
+        """How it comes into the shard cache, if it `is_cached`."""
+        return None
+
+    def expect(self, checksum: Checksum | None) -> None:  # noqa: B027
+        """Have the stored file checked whenever it is fetched. One that is read in place is not."""
+
+
+class Folder(ABC):
+    """Names are relative, with forward slashes. Listings leave out hidden names, such as `.DS_Store` and `._*`."""
+
+    label: str
+    is_remote = False  # these two as for its files
+    is_cached = False
+
+    @abstractmethod
+    def find(self, name: str) -> File | None: ...
+
+    @abstractmethod
+    def children(self, name: str = "") -> tuple[list[str], list[str]]:
+        """The names of the folders and of the files directly in a sub-folder, in no particular order."""
+
+    def look_up(self, names: Sequence[str]) -> None:  # noqa: B027
+        """Prepare to `find` many files, where asking about one after another would be slow."""
+
+    def read_heads(self, names: Sequence[str]) -> None:  # noqa: B027
+        """Likewise, prepare to read the first `HEAD_BYTES` of many files. Call it before `find` or `file`."""
+
+    def file(self, name: str, size: int | None = None) -> File:
+        """A file that must exist, and have `size` bytes if that is given. The name may come from untrusted data."""
+        path = PurePosixPath(name)
+        if path.is_absolute() or ".." in path.parts or "\0" in name:
+            raise LatentsError(f"The index of {self.label} names {name!r}, which lies outside it. Write it again.")
+        file = self.find(name)
+        if file is None:
+            raise LatentsError(f"{name!r} is missing from {self.label}. Restore the file, or copy the folder again.")
+        if size is not None and file.size != size:
+            raise LatentsError(
+                f"{file.label} has {file.size:,} bytes, but its index says {size:,}. "
+                "It was truncated or replaced: restore it, or copy it again."
+            )
+        return file
+
+    def walk(self) -> Iterator[str]:
+        """The names of all files at any depth, in no particular order."""
+        pending = [""]
+        while pending:
+            parent = pending.pop()
+            folders, files = self.children(parent)
+            yield from (parent + name for name in files)
+            pending += [f"{parent}{name}/" for name in folders]
+
+
+class LocalFile(File):
+    def __init__(self, path: str, status: os.stat_result) -> None:
+        self.label = self.path = path
+        self.identity = f"{path}:{status.st_size}:{status.st_mtime_ns}"
+        self._size = status.st_size
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def read(self, offset: int, size: int) -> bytes:
+        size = min(size, self.size - offset)
+        if size <= 0:
+            return b""
+        try:
+            with open(self.path, "rb") as stream:
+                stream.seek(offset)
+                return stream.read(size)
+        except OSError as error:
+            raise LatentsError(f"Cannot read {self.label}: {error.strerror}. Restore it or its permissions.") from error
+
+    def map(self) -> Map:
+        return Map(self.path, self.size, self.label)
+
+
+class LocalFolder(Folder):
+    def __init__(self, path: str) -> None:
+        self.label = self.path = path
+
+    def find(self, name: str) -> File | None:
+        path = os.path.join(self.path, name)
+        try:
+            status = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise LatentsError(f"Cannot read {path}: {error.strerror}. Restore it or its permissions.") from error
+        return LocalFile(path, status) if stat.S_ISREG(status.st_mode) else None
+
+    def children(self, name: str = "") -> tuple[list[str], list[str]]:
+        path = os.path.join(self.path, name)
+        folders: list[str] = []
+        files: list[str] = []
+        try:
+            with os.scandir(path) as entries:
+                for entry in entries:
+                    if is_hidden(entry.name):
+                        continue
+                    if not entry.is_dir():
+                        files.append(entry.name)
+                    elif not (entry.is_symlink() and _leads_upward(entry.path, self.path)):
+                        folders.append(entry.name)
+        except OSError as error:
+            raise LatentsError(f"Cannot list {path}: {error.strerror}. Restore it or its permissions.") from error
+        return folders, files
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def _leads_upward(link: str, root: str) -> bool:
+    """Whether a link points to a folder on the way to it, so that following it would never end."""
+    target, parent = os.path.realpath(link), os.path.dirname(link)
+    while len(parent) >= len(root.rstrip(os.sep)) and parent != os.sep:
+        if os.path.commonpath([target, os.path.realpath(parent)]) == target:
+            return True
+        parent = os.path.dirname(parent)
+    return False
