@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_latents.config import BlockShuffle, Choice, Field, Join, Pad, Source
     from lightning_latents.dataset.dataset import LatentDataset
-    from lightning_latents.errors import LatentsError, SkipRow
+    from lightning_latents.errors import LatentsError, LatentsWarning, SkipRow
     from lightning_latents.loading.loader import LatentLoader
     from lightning_latents.trainer.datamodule import LatentDataModule
     from lightning_latents.trainer.precompute import PrecomputeLatents
@@ -26,6 +26,7 @@ __all__ = [
     "LatentLoader",
     "LatentWriter",
     "LatentsError",
+    "LatentsWarning",
     "Pad",
     "PrecomputeLatents",
     "SkipRow",
@@ -34,7 +35,7 @@ __all__ = [
 
 _MODULES = {
     **dict.fromkeys(["BlockShuffle", "Choice", "Field", "Join", "Pad", "Source"], "config"),
-    **dict.fromkeys(["LatentsError", "SkipRow"], "errors"),
+    **dict.fromkeys(["LatentsError", "LatentsWarning", "SkipRow"], "errors"),
     "LatentDataModule": "trainer.datamodule",
     "LatentDataset": "dataset.dataset",
     "LatentLoader": "loading.loader",

@@ -1,5 +1,6 @@
-"""The two exceptions of the public API, and helpers that keep messages alike."""
+"""The exceptions and the warning of the public API, and helpers that keep messages alike."""
 
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 from itertools import islice
@@ -9,11 +10,20 @@ class LatentsError(Exception):
     """Damaged, ambiguous or changed data, or settings that cannot work. The message names the cause and the way out."""
 
 
+class LatentsWarning(UserWarning):
+    """Something that may not be what you meant. The message gives both readings and the setting that settles it."""
+
+
 class SkipRow(Exception):
     """Raise this from a `transform` to pass over a row.
 
     Training puts a repeatable substitute in the row's place. Evaluation drops it.
     """
+
+
+def warn(message: str) -> None:
+    """Issue a `LatentsWarning`."""
+    warnings.warn(message, LatentsWarning, stacklevel=2)
 
 
 def examples(values: Iterable[object], limit: int = 8) -> str:

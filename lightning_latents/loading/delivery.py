@@ -1,12 +1,11 @@
 """The last touches to a batch, in the caller's thread."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from lightning_latents.errors import LatentsError, suggest
+from lightning_latents.errors import LatentsError, suggest, warn
 from lightning_latents.loading.callables import BatchFunctions, seed_all_generators
 from lightning_latents.loading.collate import map_tensors
 from lightning_latents.loading.finishing import Finished
@@ -55,7 +54,7 @@ class Delivery:
                 "PrecomputeLatents. Leave such rows out with where= or exclude=."
             )
         if not self._skipped:
-            warnings.warn(f"The transform skipped {finished.skipped[0]}. {self._consequence}", stacklevel=2)
+            warn(f"The transform skipped {finished.skipped[0]}. {self._consequence}")
         self._skipped += len(finished.skipped)
         if self._skipped > self._options.max_skipped * self._rows:
             raise LatentsError(

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -15,6 +14,7 @@ from lightning_latents.config.values import whole
 from lightning_latents.dataset.batch.chunk import Allocate
 from lightning_latents.dataset.dataset import LatentDataset
 from lightning_latents.dataset.lanes import Lanes
+from lightning_latents.errors import warn
 from lightning_latents.loading.background import BackgroundReader
 from lightning_latents.loading.cached_shards import CachedShards
 from lightning_latents.loading.delivery import Delivery
@@ -220,10 +220,9 @@ class Feed:
         layout = self.layout()
         if plan.repeated_rows and "repeats" not in self._announced:
             self._announced.add("repeats")
-            warnings.warn(
+            warn(
                 f"The last rows cannot give each of {layout.world_size} ranks a batch, so {plan.repeated_rows} row(s) "
-                "are repeated to keep the ranks in step. With metadata=True, `_valid` is false for them.",
-                stacklevel=3,
+                "are repeated to keep the ranks in step. With metadata=True, `_valid` is false for them."
             )
         dropped = plan.dropped_rows if isinstance(plan, TrainingPlan) and self.options.bucket_by is not None else {}
         if dropped and layout.rank == 0 and "dropped" not in self._announced:

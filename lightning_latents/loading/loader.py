@@ -1,7 +1,6 @@
 """`LatentLoader`: the loader for Fabric, torchrun, accelerate and plain loops."""
 
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
 from multiprocessing.context import BaseContext
@@ -13,7 +12,7 @@ from torch.utils.data import DataLoader
 from lightning_latents.config import BlockShuffle
 from lightning_latents.config.values import one_of, whole
 from lightning_latents.dataset.dataset import LatentDataset
-from lightning_latents.errors import LatentsError
+from lightning_latents.errors import LatentsError, warn
 from lightning_latents.loading.feed import Feed
 from lightning_latents.loading.live_epoch import LiveEpoch
 from lightning_latents.loading.options import Batching, Options
@@ -127,11 +126,10 @@ class LatentLoader(DataLoader[Any]):
         # The Trainer tells a loader nothing, so only the caller's name can show that it is one.
         is_in_trainer = sys._getframe(1).f_globals.get("__name__", "").endswith("utilities.combined_loader")
         if is_in_trainer and self._feed.cursor and not self._feed.trainer_state:
-            warnings.warn(
+            warn(
                 "The Trainer was given a training LatentLoader without its DataModule. It does not know the Trainer's "
                 "accumulation, and is not resumed exactly. Pass a LatentDataModule to trainer.fit, and use "
-                "mode='eval' for evaluation.",
-                stacklevel=2,
+                "mode='eval' for evaluation."
             )
         batches = self._feed.batches(self.worker_init_fn)
         if self._wrapper is None:

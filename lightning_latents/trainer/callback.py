@@ -1,10 +1,10 @@
 """The callback that a `LatentDataModule` adds to the Trainer. It has no base class, so both import names share it."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_latents.errors import warn
 from lightning_latents.loading.loader import LatentLoader
 from lightning_latents.loading.ranks import agreement
 from lightning_latents.order.state import State
@@ -137,10 +137,9 @@ class ResumeHooks:
         if len(loaders) == 1 and loaders[0] is fit.loader:
             return True
         if loaders:
-            warnings.warn(
+            warn(
                 "train_dataloader() does not return LatentDataModule's own loader alone, so the Trainer cannot resume "
-                "it exactly. Mix sources with a `train` list, and change batches with transforms.",
-                stacklevel=2,
+                "it exactly. Mix sources with a `train` list, and change batches with transforms."
             )
         self._place = _Place()
         self.detach()

@@ -5,11 +5,11 @@ is taken, and what Lightning still owed that step. A resume moves Lightning's co
 """
 
 import signal
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from lightning_latents.errors import warn
 from lightning_latents.loading.feed import Feed
 from lightning_latents.loading.log import logger
 from lightning_latents.loading.ranks import agreement
@@ -119,10 +119,9 @@ class Driver:
         self._steps.begin_batch()
         self._requeue.release()
         if self._plan is not None and self._trainer.accumulate_grad_batches != self._progress.accumulate[1]:
-            warnings.warn(
+            warn(
                 "accumulate_grad_batches changed within an epoch, so a resume may repeat the rows of one step. "
-                "Change it in on_train_epoch_start.",
-                stacklevel=2,
+                "Change it in on_train_epoch_start."
             )
 
     def end_batch(self) -> None:

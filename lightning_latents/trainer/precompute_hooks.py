@@ -2,7 +2,6 @@
 
 import signal
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import torch
 
 from lightning_latents.config.source import PathArgument
 from lightning_latents.config.values import byte_count, flag, number
-from lightning_latents.errors import LatentsError
+from lightning_latents.errors import LatentsError, warn
 from lightning_latents.formats.latents.manifest import Fields
 from lightning_latents.loading.log import logger
 from lightning_latents.trainer.precompute_input import Batches, Input, RankInput
@@ -172,10 +171,9 @@ class PrecomputeHooks:
     def _finish(self, trainer: Any, rows: int) -> None:
         limit = trainer.limit_predict_batches
         if (isinstance(limit, int) or limit < 1) and (missing := self._folder.progress().missing(rows)):
-            warnings.warn(
+            warn(
                 f"{self._folder.path} is unfinished: limit_predict_batches={limit} left {sum(map(len, missing)):,} of "
-                f"{rows:,} rows. Run it again to go on.",
-                stacklevel=2,
+                f"{rows:,} rows. Run it again to go on."
             )
         else:
             self._folder.finish(rows)

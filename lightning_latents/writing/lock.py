@@ -8,11 +8,10 @@ import errno
 import fcntl
 import os
 import threading
-import warnings
 import weakref
 from pathlib import Path
 
-from lightning_latents.errors import LatentsError
+from lightning_latents.errors import LatentsError, warn
 
 LOCK = ".latents-lock"
 
@@ -51,7 +50,7 @@ class FolderLock:
         except OSError as error:
             is_ours = error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
             if is_ours:
-                warnings.warn(f"The file system of {folder} has no locks. Start no second writer there.", stacklevel=2)
+                warn(f"The file system of {folder} has no locks. Start no second writer there.")
         if not is_ours:
             self._close()
             raise busy

@@ -1,12 +1,11 @@
 """Find the gaps in a CSV or JSON Lines table at opening, and not when a batch first meets them."""
 
-import warnings
 from collections.abc import Callable, Mapping
 
 from lightning_latents.arrays import Ints
 from lightning_latents.dataset.select.expression import quote_name
 from lightning_latents.dataset.select.scan import read_scalars
-from lightning_latents.errors import LatentsError, examples
+from lightning_latents.errors import LatentsError, examples, warn
 from lightning_latents.formats.tables.text_table import TextTable
 
 
@@ -22,10 +21,9 @@ class MissingValues:
     ) -> None:
         self._table, self._name_rows = table, name_rows
         for column in sorted(table.stray_text.keys() & set(columns.values())):
-            warnings.warn(
+            warn(
                 f"Column {column!r} of {table.label} is read as text. Most of its values are numbers, but "
-                f"{table.stray_text[column]!r:.60} is not. Mend such values if the column should hold numbers.",
-                stacklevel=2,
+                f"{table.stray_text[column]!r:.60} is not. Mend such values if the column should hold numbers."
             )
         with_missing = table.with_gaps | table.with_nans
         self.watched = {name: column for name, column in columns.items() if column in with_missing}
@@ -42,4 +40,4 @@ class MissingValues:
             way_out = f"Fill them in, or leave those rows out with where={where!r}."
             if not str(self._table.fields[column].dtype).startswith("float"):
                 raise LatentsError(f"{problem} {way_out}")
-            warnings.warn(f"{problem} They are read as NaN. {way_out}", stacklevel=2)
+            warn(f"{problem} They are read as NaN. {way_out}")

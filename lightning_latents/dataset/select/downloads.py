@@ -1,13 +1,12 @@
 """Say so before a filter, a bucket or a key column makes a node download a whole remote source."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from lightning_latents.config import Source
 from lightning_latents.dataset.views import is_joined, main_table
-from lightning_latents.errors import LatentsError, examples
+from lightning_latents.errors import LatentsError, examples, warn
 from lightning_latents.formats.arrays.stacked import origin_of
 from lightning_latents.formats.base import Table
 from lightning_latents.order.selection import Selection
@@ -42,7 +41,7 @@ def announce_scan(setting: str, source: Source, table: Table, names: Sequence[st
     )
     if source.cache_limit is not None and size > int(source.cache_limit):
         raise LatentsError(f"{problem} That is over cache_limit, {source.cache_limit:,} bytes. {way_out}")
-    warnings.warn(f"{problem} {way_out}", stacklevel=2)
+    warn(f"{problem} {way_out}")
 
 
 def _is_fetched(files: FileSet) -> bool:
