@@ -1,20 +1,22 @@
 """A training run's moving place."""
 
-from lightning_latents.order.quotas import at_epoch, first_state
 from lightning_latents.order.recipe import Layout, Recipe
 from lightning_latents.order.resume import OnDataChange, resume
 from lightning_latents.order.state import State
-from lightning_latents.order.training import TrainingPlan
+from lightning_latents.order.training import TrainingPlan, plan_epoch
 
 
 class Cursor:
-    """The layout is an argument of each call, because the ranks may not be known yet when a state is loaded.
+    """A place in the training order, which moves as batches are taken.
+
+    The layout is an argument of each call, because the ranks may not be known yet when a state is loaded.
 
     Until a batch is taken, the place is worked out anew for each layout, so an early look leaves no trace in it.
     """
 
     def __init__(self, recipe: Recipe, on_data_change: OnDataChange) -> None:
-        self._recipe, self._on_data_change = recipe, on_data_change
+        self._recipe = recipe
+        self._on_data_change = on_data_change
         self._origin: State | None = None
         self._plan: TrainingPlan | None = None
         self.epoch = 0
@@ -25,13 +27,12 @@ class Cursor:
         if self._plan is not None and self._plan.layout == layout:
             return self._plan
         if self._plan is not None and self.taken:
-            self._origin, self.taken = self._plan.state_after(self.taken), 0
-        if self._origin is None:
-            state = first_state(self._recipe, layout)
-        else:
+            self._origin = self._plan.state_after(self.taken)
+            self.taken = 0
+        state = None
+        if self._origin is not None:
             state = resume(self._origin, self._recipe, layout, self._on_data_change).state
-        state = at_epoch(state, self.epoch, self._recipe, layout)
-        self._plan = TrainingPlan(self._recipe, state, layout)
+        self._plan = plan_epoch(self._recipe, layout, self.epoch, state)
         return self._plan
 
     def state(self, layout: Layout) -> State:
@@ -41,18 +42,26 @@ class Cursor:
     def load(self, saved: State | None, layout: Layout) -> tuple[str, ...]:
         """Go to a saved state, or with None to the start. Returns how the data differs from what was saved."""
         changes = () if saved is None else resume(saved, self._recipe, layout, self._on_data_change).changes
-        self._origin, self._plan, self.taken, self.epoch = saved, None, 0, saved.epoch if saved else 0
+        self._origin = saved
+        self._begin(saved.epoch if saved else 0)
         return changes
 
     def take(self) -> None:
+        """Count one batch of the current plan. After its last, the next epoch begins."""
         assert self._plan is not None
         self.taken += 1
         if self.taken == len(self._plan):
             self.set_epoch(self.epoch + 1)
 
     def set_epoch(self, epoch: int) -> None:
+        """Go to the start of another epoch."""
         if epoch == self.epoch:
             return
         if self._plan is not None and self.taken:
             self._origin = self._plan.state
-        self._plan, self.taken, self.epoch = None, 0, epoch
+        self._begin(epoch)
+
+    def _begin(self, epoch: int) -> None:
+        self.epoch = epoch
+        self.taken = 0
+        self._plan = None

@@ -1,10 +1,13 @@
 """Every row once, in stored order, with the same number of batches on every rank."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from lightning_latents.arrays import Ints
 from lightning_latents.order.hashing import Stream, hash_arrays, hash_int
-from lightning_latents.order.plan import Draws, Plan, as_seeds, split_evenly
+from lightning_latents.order.plan import Draws, Plan, as_seeds, divide_up, split_evenly
 from lightning_latents.order.recipe import Layout, Recipe
 
 
@@ -16,7 +19,10 @@ class EvaluationPlan(Plan):
     """
 
     def __init__(self, recipe: Recipe, layout: Layout) -> None:
-        self._recipe, self.layout = recipe, layout
+        self.recipe = recipe
+        self.layout = layout
+        self.shuffle = False
+
         order = sorted(range(len(recipe.lanes)), key=lambda n: (recipe.lanes[n].bucket, recipe.lanes[n].source))
         self._order = np.array(order)
         self._lane_starts = np.cumsum([0, *(recipe.lanes[number].rows for number in order)])
@@ -24,12 +30,17 @@ class EvaluationPlan(Plan):
         edges = [0, *(place for place in range(1, len(names)) if names[place] != names[place - 1]), len(names)]
         self._bucket_starts = self._lane_starts[edges]
 
-        rows, self._full = np.diff(self._bucket_starts), layout.batch_size * layout.world_size
-        self._rounds = -(-rows // self._full)
+        # In a round, each rank reads one batch.
+        rows = np.diff(self._bucket_starts)
+        self._round_rows = layout.batch_size * layout.world_size
+        self._rounds = divide_up(rows, self._round_rows)
         self._round_starts = np.cumsum([0, *self._rounds])
-        self._tails = rows - (self._rounds - 1) * self._full
+        self._tails = rows - (self._rounds - 1) * self._round_rows
         can_borrow = (self._rounds > 1) & (layout.batch_size > 1)
         self._borrowed = np.where(can_borrow, np.maximum(layout.world_size - self._tails, 0), 0)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, EvaluationPlan) and other.layout == self.layout
 
     def __len__(self) -> int:
         return int(self._round_starts[-1])
@@ -37,6 +48,16 @@ class EvaluationPlan(Plan):
     @property
     def repeated_rows(self) -> int:
         return int(np.maximum(self.layout.world_size - self._tails - self._borrowed, 0).sum())
+
+    @property
+    def dropped_rows(self) -> dict[str, int]:
+        return {}
+
+    def following(self) -> None:
+        return None
+
+    def factory(self) -> Callable[[Recipe], Plan]:
+        return partial(EvaluationPlan, layout=self.layout)
 
     def draw(self, batches: Ints) -> Draws:
         buckets = np.searchsorted(self._round_starts, batches, side="right") - 1
@@ -47,18 +68,18 @@ class EvaluationPlan(Plan):
         positions = firsts[batch] + slots
         places = np.searchsorted(self._lane_starts, positions, side="right") - 1
         indices = positions - self._lane_starts[places]
-        keys = hash_arrays(Stream.BATCH, self._recipe.settings.seed, batches, self.layout.rank)
+        keys = hash_arrays(Stream.BATCH, self.recipe.settings.seed, batches, self.layout.rank)
         return Draws(self._order[places], indices, indices, valid, bounds, keys)
 
     def row_seeds(self, lanes: Ints, items: Ints, rows: Ints) -> Ints:
-        sources = np.array([lane.source for lane in self._recipe.lanes])
-        return as_seeds(hash_arrays(Stream.ROW, self._recipe.settings.seed, sources[lanes], rows))
+        sources = np.array([lane.source for lane in self.recipe.lanes])
+        return as_seeds(hash_arrays(Stream.ROW, self.recipe.settings.seed, sources[lanes], rows))
 
     def substitute(self, lane: int, item: int, key: int) -> int:
-        return hash_int(Stream.SUBSTITUTE, key) % self._recipe.lanes[lane].rows
+        return hash_int(Stream.SUBSTITUTE, key) % self.recipe.lanes[lane].rows
 
     def _edge(self, buckets: Ints, rounds: Ints) -> Ints:
         """The position at which a bucket's round starts."""
         borrowed = self._borrowed[buckets] * (rounds == self._rounds[buckets] - 1)
-        edges: Ints = self._bucket_starts[buckets] + rounds * self._full - borrowed
+        edges: Ints = self._bucket_starts[buckets] + rounds * self._round_rows - borrowed
         return edges.clip(max=self._bucket_starts[buckets + 1])

@@ -1,6 +1,8 @@
 """The rest of a training epoch, from a state, for one rank."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from lightning_latents.order.groups import groups
 from lightning_latents.order.hashing import Stream, below, hash_arrays, hash_int
 from lightning_latents.order.interleave import Interleave
 from lightning_latents.order.lane import LaneOrder
-from lightning_latents.order.plan import Draws, Plan, as_seeds, split_evenly
+from lightning_latents.order.plan import Draws, Plan, as_seeds, divide_up, split_evenly
 from lightning_latents.order.quotas import at_epoch, first_state, lanes_by_bucket
 from lightning_latents.order.recipe import Layout, Recipe
 from lightning_latents.order.state import State
@@ -27,7 +29,10 @@ class TrainingPlan(Plan):
     """
 
     def __init__(self, recipe: Recipe, state: State, layout: Layout) -> None:
-        self.state, self.layout, self._recipe = state, layout, recipe
+        self.recipe = recipe
+        self.state = state
+        self.layout = layout
+        self.shuffle = recipe.settings.shuffle
         self._lanes = [LaneOrder(*pair, recipe.settings) for pair in zip(recipe.lanes, state.lanes, strict=True)]
         self._starts = np.array([lane.start for lane in state.lanes])
         self._rows = np.array([lane.rows for lane in state.lanes])
@@ -41,23 +46,26 @@ class TrainingPlan(Plan):
             for bucket, numbers in enumerate(buckets.values())
         ]
         self._quotas = np.array([mixture.length for mixture in self._mixtures])
-        done = np.array(
-            [sum(state.lanes[n].count - state.lanes[n].start for n in numbers) for numbers in buckets.values()]
-        )
+        served = np.array([lane.count for lane in state.lanes]) - self._starts
+        done = np.array([served[members].sum() for members in self._members])
 
         # Without buckets, steps are counted from wherever the state stands, which lets the global batch size change.
         size = layout.global_batch_size
         self._has_buckets = recipe.settings.bucket_by is not None
         self._origins = np.zeros_like(done) if self._has_buckets else done
-        self._first_step = int((-(-(done - self._origins) // size)).sum())
-        self._tails = (self._quotas - self._origins) % size
-        steps = (self._quotas - self._origins) // size + (0 if layout.drop_last else self._tails > 0)
+        self._first_step = int(divide_up(done - self._origins, size).sum())
+        steps, self._tails = np.divmod(self._quotas - self._origins, size)
+        if not layout.drop_last:
+            steps += self._tails > 0
         self._schedule = Interleave(steps.tolist(), hash_int(Stream.BUCKETS, self._key))
         self.steps = self._schedule.length - self._first_step
-        short_by = (
-            0 if layout.drop_last or not self._tails[0] else layout.accumulate - int(self._batches(self._tails)[0])
-        )
-        self._length = self.steps * layout.accumulate - short_by
+        self._length = self.steps * layout.accumulate
+        if self._tails[0] and not layout.drop_last:
+            last_step_batches = int(self._batches(self._tails)[0])
+            self._length -= layout.accumulate - last_step_batches
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TrainingPlan) and (other.state, other.layout) == (self.state, self.layout)
 
     def __len__(self) -> int:
         return self._length
@@ -70,7 +78,6 @@ class TrainingPlan(Plan):
 
     @property
     def dropped_rows(self) -> dict[str, int]:
-        """The rows that `drop_last` leaves out of this epoch, by bucket."""
         tails = zip(self._bucket_names, self._tails.tolist(), strict=True)
         return {name: rows for name, rows in tails if rows and self.layout.drop_last}
 
@@ -87,9 +94,10 @@ class TrainingPlan(Plan):
         return replace(self.state, lanes=tuple(lanes), position=self.state.position + advance)
 
     def following(self) -> "TrainingPlan":
-        """The whole of the next epoch."""
-        state = at_epoch(self.state, self.state.epoch + 1, self._recipe, self.layout)
-        return TrainingPlan(self._recipe, state, self.layout)
+        return plan_epoch(self.recipe, self.layout, self.state.epoch + 1, self.state)
+
+    def factory(self) -> Callable[[Recipe], Plan]:
+        return partial(TrainingPlan, state=self.state, layout=self.layout)
 
     def draw(self, batches: Ints) -> Draws:
         layout = self.layout
@@ -111,7 +119,7 @@ class TrainingPlan(Plan):
 
     def row_seeds(self, lanes: Ints, items: Ints, rows: Ints) -> Ints:
         keys, counts = np.array([(lane.source, lane.rows) for lane in self.state.lanes]).T
-        return as_seeds(hash_arrays(Stream.ROW, self._recipe.settings.seed, keys[lanes], rows, items // counts[lanes]))
+        return as_seeds(hash_arrays(Stream.ROW, self.recipe.settings.seed, keys[lanes], rows, items // counts[lanes]))
 
     def substitute(self, lane: int, item: int, key: int) -> int:
         return self._lanes[lane].substitute(item, key)
@@ -120,11 +128,12 @@ class TrainingPlan(Plan):
         """Batches per rank in steps of these sizes. Only an epoch's last step may have fewer than `accumulate`."""
         if self._has_buckets:
             return np.full_like(sizes, self.layout.accumulate)
-        batches: Ints = -(-sizes // (self.layout.batch_size * self.layout.world_size))
-        return batches
+        return divide_up(sizes, self.layout.batch_size * self.layout.world_size)
 
     def _locate(self, buckets: Ints, positions: Ints) -> tuple[Ints, Ints]:
-        lanes, places = np.empty_like(positions), np.empty_like(positions)
+        """The lane and the item at each of these positions of these buckets."""
+        lanes = np.empty_like(positions)
+        places = np.empty_like(positions)
         for bucket, members in groups(buckets):
             parts, places[members] = self._mixtures[bucket].locate(positions[members])
             lanes[members] = self._members[bucket][parts]
@@ -133,31 +142,35 @@ class TrainingPlan(Plan):
     def _deal_slots(self, batch: Ints, slots: Ints, buckets: Ints, firsts: Ints, sizes: Ints) -> Ints:
         """Decide which of a step's positions this rank's slots stand for."""
         rotations = np.zeros_like(sizes)
-        if len(self._recipe.sources) > 1:
+        if len(self.recipe.sources) > 1:
             # Sources recur at fixed intervals, so without this a rank might never see one of them.
             rotations = below(hash_arrays(Stream.ROTATION, self._key, buckets, firsts), sizes)
-        shuffle = self._recipe.settings.shuffle
+        shuffle = self.shuffle
         if not isinstance(shuffle, BlockShuffle) or shuffle.stripes == 1:
             return (slots + rotations[batch]) % sizes[batch]
 
         # Sort each step's rows by stripe, so that neighbouring ranks, which share a node, need the same blocks.
-        dealt, is_open = np.empty_like(slots), np.ones(len(sizes), bool)
-        if len(self._recipe.sources) == 1:
+        dealt = np.empty_like(slots)
+        is_open = np.ones(len(sizes), bool)
+        if len(self.recipe.sources) == 1:
             lanes, items = self._locate(buckets, firsts)
             places = items % self._rows[lanes]
             is_open = places + sizes > self._rows[lanes]  # a step that runs into the next pass
             dealt = _by_stripe(batch, slots, places, sizes, shuffle.stripes)
         # This plans whole global batches, so it takes a few at a time.
-        pending, at_once = np.flatnonzero(is_open), max(_MOST_SORTED // self.layout.global_batch_size, 1)
+        pending = np.flatnonzero(is_open)
+        at_once = max(_MOST_SORTED // self.layout.global_batch_size, 1)
         for start in range(0, len(pending), at_once):
             part = pending[start : start + at_once]
             runs, all_slots, _, bounds = split_evenly(sizes[part], 1, 0)
             owner = part[runs]
             all_slots = (all_slots + rotations[owner]) % sizes[owner]
             lanes, items = self._locate(buckets[owner], firsts[owner] + all_slots)
-            order = np.argsort(runs * shuffle.stripes + items % self._rows[lanes] % shuffle.stripes, kind="stable")
+            stripes = items % self._rows[lanes] % shuffle.stripes
+            order = np.argsort(runs * shuffle.stripes + stripes, kind="stable")
             own = np.flatnonzero(np.isin(batch, part))
-            dealt[own] = all_slots[order[np.array(bounds)[np.searchsorted(part, batch[own])] + slots[own]]]
+            step_starts = np.array(bounds)[np.searchsorted(part, batch[own])]
+            dealt[own] = all_slots[order[step_starts + slots[own]]]
         return dealt
 
 
@@ -180,15 +193,24 @@ def _by_stripe(batch: Ints, slots: Ints, places: Ints, sizes: Ints, stripes: int
     return dealt
 
 
+def plan_epoch(recipe: Recipe, layout: Layout, epoch: int, state: State | None = None) -> TrainingPlan:
+    """Plan an epoch of the run that has reached `state`, or of a fresh run.
+
+    For the state's own epoch that is the rest of it. Any other epoch is planned whole.
+    """
+    state = state or first_state(recipe, layout)
+    return TrainingPlan(recipe, at_epoch(state, epoch, recipe, layout), layout)
+
+
 def whole_epoch(recipe: Recipe, layout: Layout) -> TrainingPlan:
     """The first epoch of a fresh run. Every whole epoch has its length. Refuses settings that would hide rows."""
-    plan = TrainingPlan(recipe, first_state(recipe, layout), layout)
+    plan = plan_epoch(recipe, layout, 0)
     size = layout.global_batch_size
     if layout.drop_last and recipe.settings.bucket_by is not None and recipe.is_single_pass:
-        rows = {
-            name: sum(recipe.lanes[n].rows for n in numbers) for name, numbers in lanes_by_bucket(plan.state).items()
-        }
-        if hidden := [f"{name} ({count} rows)" for name, count in rows.items() if count < size]:
+        buckets = lanes_by_bucket(plan.state)
+        rows = {name: sum(recipe.lanes[lane].rows for lane in lanes) for name, lanes in buckets.items()}
+        hidden = [f"{name} ({count} rows)" for name, count in rows.items() if count < size]
+        if hidden:
             raise LatentsError(
                 f"{len(hidden)} of {len(rows)} buckets of {recipe.settings.bucket_by!r} are below the global batch "
                 f"of {size} rows, so drop_last=True would hide them for ever: {', '.join(hidden[:8])}. "
