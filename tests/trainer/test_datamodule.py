@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from lightning_latents import LatentDataModule, LatentDataset, LatentLoader, LatentsError
 from lightning_latents.pytorch_lightning import LatentDataModule as OtherNameDataModule
 from lightning_latents.trainer.internals import FitLoop
-from tests.support.commands import ROOT
+from tests.docs import runner
 from tests.support.data import flat, ids, numbered
 from tests.trainer.judge import QUIET, At, Judge, Judging, SaveAlways, fit, make_trainer
 
@@ -29,12 +29,12 @@ class Echo(Judge):
 
 
 def test_the_readmes_example_goes_on_when_it_is_run_again(tmp_path, monkeypatch):
-    code = (ROOT / "README.md").read_text().split("```python")[1].split("```")[0].replace("1000", "1")
     numbered(tmp_path / "latents" / "train", 1000), numbered(tmp_path / "latents" / "val", 9)
     monkeypatch.setenv("PL_TRAINER_ACCELERATOR", "cpu")
     for steps in (2, 5):
         monkeypatch.setenv("PL_TRAINER_MAX_STEPS", str(steps))
-        exec(code, {"model": (model := Judge(1000))})
+        model = Judge(1000)
+        runner.run("README.md", given={"model": model}, replacing={"every_n_train_steps=1000": "every_n_train_steps=1"})
     assert model.trainer.ckpt_path.endswith("last.ckpt")
     assert model.steps == fit(LatentDataModule("latents/train", batch_size=256), model=Judge(1000)).steps[:5]
 

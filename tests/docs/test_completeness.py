@@ -1,0 +1,36 @@
+"""The manual names everything that users can choose."""
+
+import dataclasses
+import inspect
+import re
+
+import pytest
+
+from lightning_latents import Choice, Field, Join, Pad, Source, transforms
+from lightning_latents.formats.detect import FORMATS
+from tests.docs.runner import read
+
+
+def first_cells(text):
+    """The names in the first column of the tables."""
+    cells = re.findall(r"^\|([^|]*)", text, re.MULTILINE)
+    return re.findall(r"`(\w+)`", " ".join(cells))
+
+
+def test_the_first_table_of_formats_names_every_format():
+    introduction = read("docs/formats.md").partition("\n## ")[0]
+    assert set(first_cells(introduction)) - {"format"} == set(FORMATS)
+
+
+@pytest.mark.parametrize("kind", [Source, Field, Pad, Choice, Join])
+def test_the_page_of_sources_names_every_argument(kind):
+    text = read("docs/sources.md")
+    names = [field.name for field in dataclasses.fields(kind)]
+    assert [name for name in names if not re.search(rf"`{name}`|[ (]{name}[=,]", text)] == []
+
+
+@pytest.mark.parametrize("name", [name for name in transforms.__all__ if name[0].isupper()])
+def test_each_transforms_table_names_every_argument(name):
+    section = read("docs/transforms.md").split(f"\n## {name}\n")[1].split("\n## ")[0]
+    arguments = inspect.signature(getattr(transforms, name)).parameters
+    assert first_cells(section) == [argument for argument in arguments if argument != "stream"]
