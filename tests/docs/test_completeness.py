@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+import lightning_latents
 from lightning_latents import Choice, Field, Join, Pad, Source, transforms
 from lightning_latents.formats.detect import FORMATS
 from tests.docs.runner import read
@@ -34,3 +35,8 @@ def test_each_transforms_table_names_every_argument(name):
     section = read("docs/transforms.md").split(f"\n## {name}\n")[1].split("\n## ")[0]
     arguments = inspect.signature(getattr(transforms, name)).parameters
     assert first_cells(section) == [argument for argument in arguments if argument != "stream"]
+
+
+def test_the_api_reference_lists_every_public_name():
+    public = [*lightning_latents.__all__, *(f"transforms.{name}" for name in transforms.__all__)]
+    assert sorted(re.findall(r"^::: lightning_latents\.(.*)", read("docs/api.md"), re.MULTILINE)) == sorted(public)
