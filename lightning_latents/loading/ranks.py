@@ -56,11 +56,12 @@ def compare(reports: list[Mapping[str, object] | str]) -> None:
             holders.setdefault(str(facts.get(name, "missing")), []).append(rank)
         if len(holders) > 1:
             values = "; ".join(f"{value} on rank {examples(ranks, 4)}" for value, ranks in list(holders.items())[:4])
-            differences.append(f"\n  - {name}: {values}")
+            differences.append(f"  - {name}: {values}")
     if differences:
         raise LatentsError(
-            f"The ranks disagree, and would fall out of step:{''.join(differences[:12])}\n"
-            "Give every node the same data, settings and checkpoint."
+            "The ranks disagree, and would fall out of step:",
+            *differences[:12],
+            "Give every node the same data, settings and checkpoint.",
         )
 
 

@@ -99,8 +99,8 @@ class Workers:
                 located = self._reader.locate(plan, np.array([number]))
                 first = self._reader.lanes.describe(int(located.sources[0]), int(located.rows[0]))
                 raise LatentsError(
-                    f"No worker delivered the batch that starts with {first}: {error}\n"
-                    "Run with num_workers=0 to see the cause, and check the memory and the timeout."
+                    f"No worker delivered the batch that starts with {first}: {error}",
+                    "Run with num_workers=0 to see the cause, and check the memory and the timeout.",
                 ) from None
             yield self._slots.unpack(number % self._slots.count, packed, allocate)
 

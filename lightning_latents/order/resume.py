@@ -33,11 +33,11 @@ def resume(saved: State, recipe: Recipe, layout: Layout, on_data_change: OnDataC
     changes = tuple(_changes(saved, recipe, matches, keys))
 
     if changes and on_data_change == "error":
-        listed = "".join(f"\n  - {change}" for change in changes)
         raise LatentsError(
-            f"The data differs from what the checkpoint was trained on:{listed}\n"
+            "The data differs from what the checkpoint was trained on:",
+            *(f"  - {change}" for change in changes),
             "Restore it, or set on_data_change='continue' (kept sources carry on, new ones start) or "
-            "on_data_change='restart' (the data starts afresh). Both keep the optimizer and the step."
+            "on_data_change='restart' (the data starts afresh). Both keep the optimizer and the step.",
         )
     if changes and on_data_change == "restart":
         return Resumed(replace(first_state(recipe, layout, keys), epoch=saved.epoch, next_key=next_key), changes)
