@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from lightning_latents.arrays import Ints
-from lightning_latents.formats.base import Cells, Table
+from lightning_latents.formats.base import Cells, Checksum, Table
 from lightning_latents.storage.files.fileset import FileSet
 
 if TYPE_CHECKING:
@@ -19,8 +19,6 @@ class View(Table):
         self.inner, self._more_files = inner, list(more_files)
         self.format, self.label, self.provenance = inner.format, inner.label, inner.provenance
         self.fields, self.shard_rows, self.files = inner.fields, inner.shard_rows, inner.files
-        if hasattr(inner, "checksums"):
-            self.checksums = inner.checksums
 
     def locate(self, rows: Ints, names: Sequence[str]) -> dict[str, Cells]:
         return self.inner.locate(rows, names)
@@ -36,6 +34,9 @@ class View(Table):
 
     def sample(self) -> Iterable[bytes]:
         return self.inner.sample()
+
+    def checksums(self, rows: Ints) -> Iterable[Checksum]:
+        return self.inner.checksums(rows)
 
     def file_sets(self) -> Sequence[FileSet]:
         return [*self.inner.file_sets(), *self._more_files]

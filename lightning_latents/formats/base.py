@@ -72,6 +72,15 @@ class Cells:
         return cls(spans, shapes)
 
 
+@dataclass(frozen=True)
+class Checksum:
+    """A checksum that is stored with the data, for `verify` to compare."""
+
+    name: str  # unique in its table
+    rows: range  # the rows that it covers
+    compare: Callable[[], None]  # reads the bytes, and raises a `LatentsError` that names the file if they differ
+
+
 class Table(ABC):
     """The rows of one source, as stored. It is picklable, and keeps nothing per row in Python objects."""
 
@@ -104,6 +113,11 @@ class Table(ABC):
         shards = np.searchsorted(self.shard_ends, rows, side="right")
         return shards, rows - (self.shard_ends - self.shard_rows)[shards]
 
+    def shard_range(self, shard: int) -> range:
+        """The rows of a shard."""
+        end = int(self.shard_ends[shard])
+        return range(end - int(self.shard_rows[shard]), end)
+
     def shard_files(self, shard: int) -> Sequence[int]:
         """The numbers, in `files`, of those that hold a shard."""
         return [shard]
@@ -120,6 +134,10 @@ class Table(ABC):
     def sample(self) -> Iterable[bytes]:
         """A bounded sample of the stored content, with no path or time in it. Saved fingerprints depend on it."""
         return sample_files(self.files.files)
+
+    def checksums(self, rows: Ints) -> Iterable[Checksum]:
+        """Each stored checksum that covers any of these rows, which ascend. Many formats store none."""
+        return ()
 
     def file_sets(self) -> Sequence[FileSet]:
         """Every file set that `locate` reads. A table built on others lists theirs."""

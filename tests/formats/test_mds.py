@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from lightning_latents import Field, LatentDataset, LatentsError, Source
-from lightning_latents.dataset.dataset import opened_sources
+from lightning_latents.cli import main
 from tests.formats.indexed_support import (
     COMPRESSORS,
     FIXTURES,
@@ -237,11 +237,15 @@ def test_nothing_is_unpickled_without_allow_pickle(tmp_path):
     assert witness.exists()
 
 
-def test_the_strongest_checksum_of_the_stored_file_is_offered(tmp_path):
+def test_the_strongest_checksum_of_the_stored_file_is_compared(tmp_path, capsys):
     folder = write_mds(tmp_path / "data", TEXT, [[[b"a"]], [[b"b"]]], "gz")
     hashes = {"md5": "aa", "sha256": "bb", "xxh64": "cc"}
     edit_index(folder, lambda index: index["shards"][1]["zip_data"].update(hashes=hashes))
-    assert opened_sources(LatentDataset(folder))[0].table.checksums() == {1: ("sha256", "bb")}
+    assert main(["verify", str(folder), "--json", "--bad-rows", str(tmp_path / "bad.txt")]) == 1
+    (problem,) = json.loads(capsys.readouterr().out)["problems"]
+    assert problem["first_rows"] == [1]
+    assert "sha256 checksum" in problem["message"]
+    assert "says 'bb'" in problem["message"]
 
 
 def test_block_size_is_refused():

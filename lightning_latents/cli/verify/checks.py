@@ -1,8 +1,7 @@
 """The checks behind `verify`. They go on past damage, to find all of it in one pass."""
 
-import hashlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -22,13 +21,11 @@ from lightning_latents.dataset.select.listed import listed_rows
 from lightning_latents.dataset.source import OpenSource, open_source
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.base import Cells, Table, spread
+from lightning_latents.formats.base import Cells, Checksum, Table, spread
 from lightning_latents.formats.detect import open_table
-from lightning_latents.storage.cache.cache import DerivedFile
-from lightning_latents.storage.files.base import File
 from lightning_latents.writing.finite import nonfinite_rows
 
-_HASHED_BYTES = 2**24
+_ROWS_AT_ONCE = 4096
 _MOST_PROBLEMS = 100
 _TRIED_ROWS = 16
 _NO_ROWS = np.empty(0, np.int64)
@@ -85,7 +82,7 @@ def check_source(config: Source, *, allow_nonfinite: bool) -> Findings:
 
     findings.excluded = listed_rows(config, "exclude", source.table)
     pieces = Pieces(source.selection)
-    files, checker = _Files(source.table, findings), _Rows(source, findings, pieces.saw, allow_nonfinite)
+    files, checker = _Checksums(source.table, findings), _Rows(source, findings, pieces.saw, allow_nonfinite)
     with progress("Verifying", source.selection.count) as advance:
         for rows in pieces:
             checker.check(files.sound_rows(rows))
@@ -101,52 +98,47 @@ def check_source(config: Source, *, allow_nonfinite: bool) -> Findings:
 def _check_files_alone(config: Source, findings: Findings, error: LatentsError) -> None:
     table = open_table(config)
     findings.excluded = listed_rows(config, "exclude", table)
-    files = _Files(table, findings)
-    if not files.checksums:
+    if not table.rows or not any(table.checksums(np.zeros(1, np.int64))):
         return
     # The cause may be a misspelt argument, and the pass may take hours.
     print(f"{error}\nThe source does not open, so only its checksums are compared.", file=sys.stderr)
+    checksums = _Checksums(table, findings)
     with progress("Verifying", table.rows) as advance:
-        for shard, rows in enumerate(table.shard_rows.tolist()):
-            files.is_sound(shard)
-            advance(rows)
+        for start in range(0, table.rows, _ROWS_AT_ONCE):
+            rows = np.arange(start, min(start + _ROWS_AT_ONCE, table.rows))
+            checksums.sound_rows(rows)
+            advance(len(rows))
 
 
-class _Files:
-    """A shard is hashed just before its rows are read, so that the disk is read once."""
+class _Checksums:
+    """Compares each checksum just before its rows are read, so that the disk is read once."""
 
     def __init__(self, table: Table, findings: Findings) -> None:
-        self._table, self._findings = table, findings
-        self.checksums: Mapping[int, tuple[str, str]] = getattr(table, "checksums", dict)()
-        self._is_sound: dict[int, bool] = {}
+        self._table = table
+        self._findings = findings
+        # By name, for the last piece alone: rows come in stored order, and there may be a checksum for each.
+        self._matches: dict[str, bool] = {}
 
     def sound_rows(self, rows: Ints) -> Ints:
-        if not self.checksums:
-            return rows
-        shards = self._table.split(rows)[0]
-        return rows[np.isin(shards, list(filter(self.is_sound, np.unique(shards).tolist())))]
+        """Those of these rows that no failed checksum covers."""
+        earlier = self._matches
+        self._matches = {}
+        is_sound = np.ones(len(rows), bool)
+        for checksum in self._table.checksums(rows):
+            matches = earlier[checksum.name] if checksum.name in earlier else self._compare(checksum)
+            self._matches[checksum.name] = matches
+            if not matches:
+                is_sound &= (rows < checksum.rows.start) | (rows >= checksum.rows.stop)
+        return rows[is_sound]
 
-    def is_sound(self, shard: int) -> bool:
-        if shard not in self._is_sound:
-            self._is_sound[shard] = True
-            try:
-                for number in self.checksums.keys() & self._table.shard_files(shard):
-                    self._compare(self._table.files.files[number], *self.checksums[number])
-            except LatentsError as error:
-                self._is_sound[shard], end = False, self._table.shard_ends[shard]
-                self._findings.add("file", str(error), np.arange(end - self._table.shard_rows[shard], end))
-        return self._is_sound[shard]
-
-    def _compare(self, file: File, algorithm: str, expected: str) -> None:
-        stored, digest = file.origin if isinstance(file, DerivedFile) else file, hashlib.new(algorithm)
-        for offset in range(0, stored.size, _HASHED_BYTES):
-            digest.update(stored.read(offset, _HASHED_BYTES))
+    def _compare(self, checksum: Checksum) -> bool:
         self._findings.checksums += 1
-        if (found := digest.hexdigest()) != expected.lower():
-            raise LatentsError(
-                f"{stored.label} has the {algorithm} checksum {found}, but its index says {expected!r}. "
-                "Restore it, or write it again."
-            )
+        try:
+            checksum.compare()
+        except LatentsError as error:
+            self._findings.add("file", str(error), np.arange(checksum.rows.start, checksum.rows.stop))
+            return False
+        return True
 
 
 class _Rows:

@@ -1,7 +1,7 @@
 """Read `[N, T, ...]` fields as `N * T` rows. Row `r` is part `r % T` of stored row `r // T`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from lightning_latents.dataset.fields.declared import Fields, map_options, names
 from lightning_latents.dataset.views import View
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.base import Cells, Table
+from lightning_latents.formats.base import Cells, Checksum, Table
 
 _SAMPLED_ROWS = 16
 
@@ -52,6 +52,10 @@ class FlatTable(View):
 
     def file_of(self, row: int) -> str:
         return self.inner.file_of(row // self.parts)
+
+    def checksums(self, rows: Ints) -> Iterator[Checksum]:
+        for checksum in self.inner.checksums(np.unique(rows // self.parts)):
+            yield replace(checksum, rows=range(checksum.rows.start * self.parts, checksum.rows.stop * self.parts))
 
     def keys(self) -> None:
         """The parts of a row share its key, which `inner` has."""

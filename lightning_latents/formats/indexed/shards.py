@@ -30,10 +30,6 @@ class IndexedTable(Table):
         self.shard_rows = self._counts = np.array(counts, np.int64)
         self._starts = np.zeros(len(files), np.int64)  # of each shard's first row; 0 until the shard is checked
 
-    def checksums(self) -> dict[int, tuple[str, str]]:
-        """File number -> hashlib algorithm and hex digest, of the file as it is stored, where the index has one."""
-        return {}
-
     def _first_offsets(self, shards: Ints) -> Ints:
         """Where the rows start in each of these shards, after checking those that are new."""
         starts = self._starts[shards]

@@ -10,7 +10,8 @@ import numpy as np
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Source
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.base import Cells, StoredField, Table
+from lightning_latents.formats.base import Cells, Checksum, StoredField, Table
+from lightning_latents.formats.checksums import shard_checksums
 from lightning_latents.formats.latents.manifest import (
     MANIFEST,
     OFFSETS,
@@ -161,7 +162,7 @@ class ManifestTable(Table):
         }
         self.shard_rows = np.array([shard.rows for shard in shards], np.int64)
         self._specs = manifest.fields
-        self._checksums = [shard.sha256 for shard in shards]
+        self._digests = {number: ("sha256", shard.sha256) for number, shard in enumerate(shards)}
         self._starts: dict[str, Ints] = {}  # per tensor: where it starts in each shard
         self._sizes: dict[str, Ints] = {}
         data_starts = np.array([shard.data_start for shard in shards], np.int64)
@@ -181,13 +182,12 @@ class ManifestTable(Table):
                 cells[name] = Cells(self.files.spans(shards, self._starts[name][shards] + places * stride, stride))
         return cells
 
-    def checksums(self) -> dict[int, tuple[str, str]]:
-        """For each file's number, the name of a `hashlib` algorithm and the whole file's digest."""
-        return {number: ("sha256", digest) for number, digest in enumerate(self._checksums)}
+    def checksums(self, rows: Ints) -> Iterable[Checksum]:
+        return shard_checksums(self, rows, self._digests)
 
     def sample(self) -> Iterable[bytes]:
         """The checksums stand for all of the content, and cost no read."""
-        return map(bytes.fromhex, self._checksums)
+        return (bytes.fromhex(digest) for _, digest in self._digests.values())
 
     def _locate_uneven(self, name: str, rows: Ints, shards: Ints, places: Ints) -> Cells:
         field = self._specs[name]

@@ -13,7 +13,8 @@ import numpy as np
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Source
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.base import Table, sample_files, spread
+from lightning_latents.formats.base import Checksum, Table, sample_files, spread
+from lightning_latents.formats.checksums import shard_checksums
 from lightning_latents.formats.indexed.compression import CODECS, inflate_file
 from lightning_latents.formats.indexed.index import LARGEST_SHARD, Index, dataset_label, read_indexes, refuse_repeats
 from lightning_latents.formats.indexed.rows import Column, RowTable
@@ -55,8 +56,8 @@ class MdsTable(RowTable):
         self._sampled += [shards[n].file for n in spread(len(shards), 2) if shards[n].summary]
         super().__init__(label, [shard.file for shard in shards], [shard.rows for shard in shards], columns)
 
-    def checksums(self) -> dict[int, tuple[str, str]]:
-        return dict(self._checksums)
+    def checksums(self, rows: Ints) -> Iterator[Checksum]:
+        return shard_checksums(self, rows, self._checksums)
 
     def sample(self) -> Iterator[bytes]:
         yield from self._summaries
