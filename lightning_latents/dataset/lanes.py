@@ -25,6 +25,7 @@ _SAMPLED_ROWS = 32
 class Lanes:
     def __init__(self, dataset: LatentDataset, settings: Settings) -> None:
         self.readers, self.outputs = dataset._readers, dataset._outputs
+        self.sources = [reader.source for reader in self.readers]
         self._selections: list[Selection] = []
         lanes, facts = [], []
         bucket_files: list[FileSet] = []
@@ -53,6 +54,10 @@ class Lanes:
     @property
     def has_choices(self) -> bool:
         return any(isinstance(field, Choice) for reader in self.readers for field in reader.source.fields.values())
+
+    def file_sets(self) -> list[FileSet]:
+        """The files that the rows of all sources are read from."""
+        return [files for source in self.sources for files in source.table.file_sets()]
 
     def stored_rows(self, lanes: Ints, indices: Ints) -> tuple[Ints, Ints]:
         """The source and the stored row of each draw."""
