@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from lightning_latents.cli.pieces import Pieces, object_bytes
+from lightning_latents.cli.pieces import object_bytes
 from lightning_latents.cli.progress import progress
 from lightning_latents.cli.sources import add_source_arguments, only_source, sources_from
 from lightning_latents.config import Field
@@ -20,6 +20,7 @@ from lightning_latents.dataset.batch.chunk import Chunk
 from lightning_latents.dataset.fields.declared import Fields, options_of, stored_names
 from lightning_latents.dataset.fields.reader import SourceReader
 from lightning_latents.dataset.fields.schema import settle_outputs
+from lightning_latents.dataset.select.pieces import Pieces
 from lightning_latents.dataset.source import OpenSource, open_source
 from lightning_latents.dataset.views import View
 from lightning_latents.errors import LatentsError, examples

@@ -13,7 +13,8 @@ from lightning_latents.dataset.fields.missing import MissingValues
 from lightning_latents.dataset.join.joined import join_tables
 from lightning_latents.dataset.provenance import check_provenance
 from lightning_latents.dataset.select.expression import Expression
-from lightning_latents.dataset.select.row_lists import MOST_IN_MEMORY, in_pieces, keep_all
+from lightning_latents.dataset.select.pieces import in_pieces
+from lightning_latents.dataset.select.row_lists import MOST_IN_MEMORY, keep_all
 from lightning_latents.dataset.select.selection import select_rows
 from lightning_latents.dataset.views import View
 from lightning_latents.errors import LatentsError

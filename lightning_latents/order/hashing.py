@@ -1,6 +1,7 @@
 """The one hash behind every draw. It is written out, since NumPy's and torch's generators may change."""
 
 import hashlib
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import Any
 
@@ -47,6 +48,14 @@ def hash_arrays(*parts: int | Ints | Keys) -> Keys:
 
 def hash_text(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest(), "little")
+
+
+def digest(pieces: Iterable[bytes]) -> str:
+    """A short name, in hexadecimal, for the bytes of all the pieces end to end."""
+    result = hashlib.blake2b(digest_size=6)
+    for piece in pieces:
+        result.update(piece)
+    return result.hexdigest()
 
 
 def below(keys: Keys, bound: int | Ints) -> Ints:

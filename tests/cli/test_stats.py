@@ -8,7 +8,7 @@ import yaml
 
 from lightning_latents import LatentDataset, LatentLoader, LatentWriter
 from lightning_latents.cli import main
-from lightning_latents.cli.pieces import Pieces
+from lightning_latents.dataset.select.pieces import Pieces
 from lightning_latents.order.selection import AllRows
 from lightning_latents.transforms import Normalize
 

@@ -56,8 +56,8 @@ def test_a_joined_column_can_stand_for_the_shape(tmp_path):
 
 def test_buckets_are_found_once_per_node_and_workers_get_no_copy(tmp_path, monkeypatch):
     sizes = np.random.default_rng(0).integers(0, 7, 30_000)
-    folder, scans, write = stacked(tmp_path, size=sizes), [], buckets._write
-    monkeypatch.setattr(buckets, "_write", lambda *arguments: scans.append(1) or write(*arguments))
+    folder, scans, write = stacked(tmp_path, size=sizes), [], buckets._write_buckets
+    monkeypatch.setattr(buckets, "_write_buckets", lambda *arguments: scans.append(1) or write(*arguments))
     for _ in range(2):
         assert found(opened(folder), "size") == {str(n): np.flatnonzero(sizes == n).tolist() for n in range(7)}
     assert len(scans) == 1
@@ -69,7 +69,7 @@ def test_buckets_are_found_once_per_node_and_workers_get_no_copy(tmp_path, monke
 
 
 def test_a_shape_that_the_format_fixes_needs_no_scan(monkeypatch):
-    monkeypatch.delattr(buckets, "_write")
+    monkeypatch.delattr(buckets, "_write_buckets")
     assert found(opened(FIXTURES / "mds_ndarray"), "features") == {"1x4x4x4": list(range(60))}
 
 

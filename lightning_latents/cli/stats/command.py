@@ -13,7 +13,6 @@ import yaml
 
 from lightning_latents.arrays import Ints
 from lightning_latents.cli.moments import Moments
-from lightning_latents.cli.pieces import Pieces
 from lightning_latents.cli.progress import progress
 from lightning_latents.cli.sources import add_source_arguments, sources_from
 from lightning_latents.cli.stats.plot import check_plot, plot
@@ -22,6 +21,7 @@ from lightning_latents.dataset.dataset import check_weights
 from lightning_latents.dataset.fields.field import ValueType
 from lightning_latents.dataset.fields.reader import SourceReader
 from lightning_latents.dataset.fields.schema import settle_outputs
+from lightning_latents.dataset.select.pieces import Pieces
 from lightning_latents.dataset.source import OpenSource, open_source
 from lightning_latents.errors import LatentsError, examples, suggest
 from lightning_latents.formats.base import Cells

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from lightning_latents.arrays import Ints
-from lightning_latents.cli.pieces import Pieces, object_bytes
+from lightning_latents.cli.pieces import object_bytes
 from lightning_latents.cli.progress import progress
 from lightning_latents.config import Field, Source
 from lightning_latents.dataset.batch.chunk import Chunk
@@ -18,6 +18,7 @@ from lightning_latents.dataset.fields.field import ColumnStack, FieldReader, Val
 from lightning_latents.dataset.fields.reader import SourceReader
 from lightning_latents.dataset.fields.schema import Output, settle_outputs
 from lightning_latents.dataset.select.listed import listed_rows
+from lightning_latents.dataset.select.pieces import Pieces
 from lightning_latents.dataset.source import OpenSource, open_source
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError

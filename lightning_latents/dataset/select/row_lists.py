@@ -1,12 +1,12 @@
 """Lists of row numbers. Long ones lie in the node's cache and are mapped, so no worker holds a copy."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import BinaryIO
 
 import numpy as np
 
 from lightning_latents.arrays import Ints
+from lightning_latents.formats.derived import ColumnFile, ColumnWriter, derive
 from lightning_latents.order.hashing import hash_arrays
 from lightning_latents.order.selection import AllRows, ListedRows, Selection
 from lightning_latents.storage.cache.cache import Cache
@@ -14,7 +14,7 @@ from lightning_latents.storage.files.base import File
 from lightning_latents.storage.files.fileset import FileSet
 
 MOST_IN_MEMORY = 4096
-SCAN_ROWS = 8192
+ROW_COLUMN = "row"
 
 
 class MappedInts:
@@ -29,11 +29,15 @@ class MappedInts:
 
 
 class MappedRows(Selection):
-    def __init__(self, rows: MappedInts, start: int, count: int) -> None:
-        self.count, self._rows, self._start = count, rows, start
+    """The `count` row numbers that a derived file lists from place `start` on."""
+
+    def __init__(self, file: ColumnFile, start: int, count: int) -> None:
+        self.count = count
+        self._file = file
+        self._start = start
 
     def rows(self, indices: Ints) -> Ints:
-        return self._rows.take(self._start + indices)
+        return self._file.take(ROW_COLUMN, self._start + indices)
 
 
 class AllRowsBut(Selection):
@@ -49,11 +53,11 @@ class AllRowsBut(Selection):
 
 @dataclass(frozen=True)
 class Kept:
-    """Some of a table's rows. `checksum` depends on every one of them, and not on how they were chosen."""
+    """The rows of a table that `rows`, `exclude` and `where` keep."""
 
     selection: Selection
-    checksum: int
-    files: tuple[FileSet, ...] = ()
+    checksum: int  # depends on every one of the rows, and not on how they were chosen
+    files: tuple[FileSet, ...] = ()  # where the list lies, if it is mapped
 
 
 def keep_all(count: int) -> Kept:
@@ -65,28 +69,30 @@ def keep_listed(rows: Ints) -> Kept:
 
 
 def keep_all_but(count: int, rows: Ints) -> Kept:
-    return Kept(AllRowsBut(count, rows), (keep_all(count).checksum - _checksum(rows)) % 2**64)
+    checksum = (keep_all(count).checksum - _checksum(rows)) % 2**64
+    return Kept(AllRowsBut(count, rows), checksum)
 
 
 def keep_cached(cache: Cache, key: str, find_rows: Callable[[], Iterable[Ints]]) -> Kept:
     """One process per node calls `find_rows`, which gives rising rows in pieces."""
 
-    def write(stream: BinaryIO) -> None:
-        total = 0
+    def fill(writer: ColumnWriter) -> None:
+        writer.append({ROW_COLUMN: np.empty(0, np.int64)})
+        checksum = 0
         for rows in find_rows():
-            stream.write(rows.astype("<i8").tobytes())
-            total += _checksum(rows)
-        stream.write((total % 2**64).to_bytes(8, "little"))
+            writer.append({ROW_COLUMN: rows.astype(np.int64)})
+            checksum += _checksum(rows)
+        writer.metadata["checksum"] = checksum % 2**64
 
-    mapped = MappedInts(cache.entry("rows", key, write))
-    if mapped.count <= MOST_IN_MEMORY:
-        return keep_listed(mapped.take(np.arange(mapped.count)))
-    return Kept(MappedRows(mapped, 0, mapped.count), mapped.summary, (mapped.files,))
+    file = derive(cache, "rows", key, fill)
+    if file.rows <= MOST_IN_MEMORY:
+        return keep_listed(file.take(ROW_COLUMN, np.arange(file.rows)))
+    return Kept(MappedRows(file, 0, file.rows), file.metadata["checksum"], (file.files,))
 
 
-def in_pieces(selection: Selection, most: int = SCAN_ROWS) -> Iterator[Ints]:
-    for start in range(0, selection.count, most):
-        yield selection.rows(np.arange(start, min(start + most, selection.count)))
+def checksum_of(pieces: Iterable[Ints]) -> int:
+    """What `Kept.checksum` would be for these rows."""
+    return sum(map(_checksum, pieces)) % 2**64
 
 
 def _checksum(starts: Ints, length: int = 1) -> int:

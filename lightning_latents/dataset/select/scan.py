@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from lightning_latents.arrays import Ints
-from lightning_latents.dataset.select.row_lists import SCAN_ROWS
+from lightning_latents.dataset.select.pieces import Pieces
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.base import Cells, Table
 from lightning_latents.order.selection import Selection
 
-FIRST_ROWS = 32
-_PIECE_BYTES = 2**26  # formats that cannot map a row hold a copy of it
+SCAN_BYTES = 2**26  # formats that cannot map a row hold a copy of it
 
 Array = np.ndarray[Any, Any]
 
@@ -29,18 +28,12 @@ class Scalars:
 
 def scan(table: Table, names: Sequence[str], selection: Selection) -> Iterator[tuple[Ints, dict[str, Cells]]]:
     """The rows in pieces, with these fields located and no others."""
-    start, count = 0, FIRST_ROWS
-    while start < selection.count:
-        rows = selection.rows(np.arange(start, min(start + count, selection.count)))
+    pieces = Pieces(selection, SCAN_BYTES, first_rows=32)
+    for rows in pieces:
         located = table.locate(rows, names) if names else {}
-        yield rows, located
         size = sum(int(cells.spans.sizes.sum()) for cells in located.values())
-        start, count = start + len(rows), next_piece_rows(len(rows), size)
-
-
-def next_piece_rows(rows: int, size: int) -> int:
-    """How many rows to locate at once, after `rows` of them took `size` bytes."""
-    return min(max(_PIECE_BYTES * rows // max(size, 1), 1), SCAN_ROWS)
+        pieces.saw(max(size, 1))
+        yield rows, located
 
 
 def read_scalars(

@@ -11,10 +11,10 @@ from lightning_latents.config import Source
 from lightning_latents.dataset.select.downloads import announce_scan
 from lightning_latents.dataset.select.expression import Expression, Reference
 from lightning_latents.dataset.select.listed import listed_rows
+from lightning_latents.dataset.select.pieces import in_pieces
 from lightning_latents.dataset.select.row_lists import (
     MOST_IN_MEMORY,
     Kept,
-    in_pieces,
     keep_all,
     keep_all_but,
     keep_cached,
