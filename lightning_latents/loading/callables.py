@@ -2,13 +2,14 @@
 
 import inspect
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
+from lightning_latents.dataset.fields.schema import Output
 from lightning_latents.errors import LatentsError
 from lightning_latents.loading.options import Function
 
@@ -26,9 +27,15 @@ def names_argument(function: Function, name: str) -> bool:
 class BatchFunctions:
     """Functions of a whole batch. A module is put in training or evaluation mode; others get `training=` if named."""
 
-    def __init__(self, functions: Sequence[Function], training: bool) -> None:
+    def __init__(self, functions: Sequence[Function], training: bool, outputs: Mapping[str, Output]) -> None:
         self._training = training
-        self._calls = [(f, {"training": training} if names_argument(f, "training") else {}) for f in functions]
+        # `DropCondition` pads a short null as its field is padded.
+        pads = {name: output.pad for name, output in outputs.items() if output.pad}
+        offered = {"training": training, "_pads": pads}
+        self._calls = [
+            (function, {name: value for name, value in offered.items() if names_argument(function, name)})
+            for function in functions
+        ]
 
     def __call__(self, batch: Any, seeds: torch.Tensor | None) -> Any:
         for function, arguments in self._calls:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lightning_latents.dataset.fields.schema import Output
 from lightning_latents.errors import LatentsError, suggest, warn
 from lightning_latents.loading.callables import BatchFunctions, seed_all_generators
 from lightning_latents.loading.collate import map_tensors
@@ -16,10 +17,12 @@ from lightning_latents.loading.options import Options
 class Delivery:
     """Serves one trip through a plan of about `rows` rows."""
 
-    def __init__(self, options: Options, training: bool, device: torch.device | None, rows: int) -> None:
+    def __init__(
+        self, options: Options, training: bool, device: torch.device | None, rows: int, outputs: Mapping[str, Output]
+    ) -> None:
         self._options, self._device, self._rows = options, device, rows
         self.pins = options.pin_memory and torch.cuda.is_available()
-        self._device_transforms = BatchFunctions(options.device_transforms, training)
+        self._device_transforms = BatchFunctions(options.device_transforms, training, outputs)
         self._consequence = "Another row takes its place." if training else "It is left out."
         self._skipped = 0
         if device is not None:

@@ -168,7 +168,11 @@ class Feed:
             self._announce(plan)
             layout = self.layout()
             delivery = Delivery(
-                self.options, self.reader.training, self.device, len(self.whole_plan()) * layout.batch_size
+                self.options,
+                self.reader.training,
+                self.device,
+                len(self.whole_plan()) * layout.batch_size,
+                self.lanes.outputs,
             )
             finished = self._finished(plan, numbers, delivery.pins, worker_init_fn)
             if cached := self.reader.cached:

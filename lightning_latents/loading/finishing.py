@@ -30,7 +30,7 @@ class Finisher:
         self._lanes, self._collate_fn = reader.lanes, options.collate_fn
         self._metadata, self._reseed = options.metadata, options.reseed
         self._wants_seeds = bool(options.batch_transforms or options.device_transforms)
-        self._batch_transforms = BatchFunctions(options.batch_transforms, reader.training)
+        self._batch_transforms = BatchFunctions(options.batch_transforms, reader.training, self._lanes.outputs)
         transform = options.transform if reader.training else options.eval_transform
         self._rows = RowTransform(reader, transform, options.metadata, options.reseed)
         self.works_on_rows = transform is not None or options.collate_fn is not None
