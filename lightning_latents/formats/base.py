@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from lightning_latents.arrays import Ints
+from lightning_latents.arrays import Ints, Mask
 from lightning_latents.storage.files.base import File
 from lightning_latents.storage.files.fileset import FileSet
 from lightning_latents.storage.memory.spans import Spans
@@ -41,17 +41,27 @@ class StoredField:
     pickled: bool = False  # `decode` can run code, so it is called only with allow_pickle
     by_default: bool = True  # read when `fields` is not given
     unknown_serializer: str | None = None  # a user's own, or damage: the bytes are read only if `fields` asks
+    has_missing: bool = False  # some rows are known to have no value, and it is cheap to look for them at opening
+    doubt: str | None = None  # a warning for whoever reads the field
+    type_name: str | None = None  # the format's own name for a type that is decoded into objects
 
 
 @dataclass(frozen=True)
 class Cells:
-    """One field of several rows. `shapes` has a line for each row, filled up with -1 where ranks differ."""
+    """One field of several rows: where its bytes lie.
+
+    `shapes` has a line for each row, filled up with -1 where ranks differ. `missing` is true for a row that has no
+    value, such as a null or an absent member. Such a row has no bytes, or those of a NaN. None means that all have one.
+    """
 
     spans: Spans
     shapes: Ints | None = None
+    missing: Mask | None = None
 
     def __getitem__(self, which: Ints | slice) -> "Cells":
-        return Cells(self.spans[which], None if self.shapes is None else self.shapes[which])
+        shapes = None if self.shapes is None else self.shapes[which]
+        missing = None if self.missing is None else self.missing[which]
+        return Cells(self.spans[which], shapes, missing)
 
     @classmethod
     def merge(cls, count: int, parts: Sequence[tuple[Ints | slice, "Cells"]]) -> "Cells":
@@ -59,17 +69,32 @@ class Cells:
         if len(parts) == 1 and isinstance(parts[0][0], slice):
             return parts[0][1]
         spans = Spans.merge(count, [(places, part.spans) for places, part in parts])
-        shaped = [(places, part.shapes) for places, part in parts if part.shapes is not None]
-        if not shaped:
-            return cls(spans)
-        # Where formats fix a shape, it is one line that is broadcast to all rows.
-        lines = {part[:1].tobytes() if part.strides[0] == 0 and len(part) else None for _, part in shaped}
-        if len(shaped) == len(parts) and len(lines) == 1 and None not in lines:
-            return cls(spans, np.broadcast_to(shaped[0][1][0], (count, shaped[0][1].shape[1])))
-        shapes = np.full((count, max(part.shape[1] for _, part in shaped)), -1)
-        for places, part in shaped:
-            shapes[places, : part.shape[1]] = part
-        return cls(spans, shapes)
+        return cls(spans, _merge_shapes(count, parts), _merge_missing(count, parts))
+
+
+def _merge_shapes(count: int, parts: Sequence[tuple[Ints | slice, Cells]]) -> Ints | None:
+    shaped = [(places, part.shapes) for places, part in parts if part.shapes is not None]
+    if not shaped:
+        return None
+    # Where formats fix a shape, it is one line that is broadcast to all rows.
+    all_fixed = len(shaped) == len(parts) and all(len(part) and part.strides[0] == 0 for _, part in shaped)
+    if all_fixed and len({part[:1].tobytes() for _, part in shaped}) == 1:
+        line = shaped[0][1][0]
+        return np.broadcast_to(line, (count, len(line)))
+    shapes = np.full((count, max(part.shape[1] for _, part in shaped)), -1)
+    for places, part in shaped:
+        shapes[places, : part.shape[1]] = part
+    return shapes
+
+
+def _merge_missing(count: int, parts: Sequence[tuple[Ints | slice, Cells]]) -> Mask | None:
+    masks = [(places, part.missing) for places, part in parts if part.missing is not None]
+    if not masks:
+        return None
+    missing = np.zeros(count, bool)
+    for places, mask in masks:
+        missing[places] = mask
+    return missing
 
 
 @dataclass(frozen=True)
@@ -90,6 +115,8 @@ class Table(ABC):
     shard_rows: Ints  # the row count of each shard, in order; a shard may be empty
     files: FileSet
     provenance: Mapping[str, Any] | None = None
+    index_columns: Sequence[str] = ()  # the fields that hold a pandas index
+    missing_word = "absent"  # what messages call a value that `Cells.missing` marks
 
     @abstractmethod
     def locate(self, rows: Ints, names: Sequence[str]) -> dict[str, Cells]:

@@ -47,7 +47,7 @@ class FlatTable(View):
             self._check(name, stored, cells.spans.sizes, shapes)
             sizes = cells.spans.sizes[which] // self.parts
             spans = cells.spans[which].narrow(rows % self.parts * sizes, sizes)
-            located[name] = Cells(spans, None if shapes is None else shapes[which, 1:])
+            located[name] = Cells(spans, None if shapes is None else shapes[which, 1:], cells[which].missing)
         return located
 
     def file_of(self, row: int) -> str:
