@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 
 .PHONY: demo test lint chaos notebooks bench bench-remote
-.PHONY: test-slow test-oldest test-peers test-remote test-composer test-install
+.PHONY: test-slow test-oldest test-peers test-remote test-composer test-install test-release
 
 demo: .venv/.demo
 	$(BIN)/python -m lightning_latents.demo
@@ -14,6 +14,9 @@ test: lint
 
 test-slow: .venv/.dev
 	$(BIN)/python $(PYTEST) -m slow
+
+test-release: .venv/.dev
+	$(BIN)/python -m tests.release.compare $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -19,11 +19,12 @@ def unpack(commit, folder):
     return folder
 
 
-def start(code, cache, module, *arguments):
+def start(code, cache, module, *arguments, **streams):
     """Start a module of the working tree's tests, with the package that lies in the folder `code`."""
     variables = {"PYTHONPATH": f"{code}{os.pathsep}{ROOT}", "LIGHTNING_LATENTS_CACHE": cache, "OMP_NUM_THREADS": "1"}
     # `-m` looks in the working directory before all else.
-    return subprocess.Popen([sys.executable, "-m", module, *arguments], cwd=code, env=os.environ | variables)
+    command = [sys.executable, "-m", module, *arguments]
+    return subprocess.Popen(command, cwd=code, env=os.environ | variables, **streams)
 
 
 def check_imported_from(code):

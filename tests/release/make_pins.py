@@ -1,4 +1,4 @@
-"""Pin a release: store small datasets, and the states and batches that its code makes of them.
+"""Pin a release: store small datasets, the states and batches that its code makes of them, and its interface.
 
     python -m tests.release.make_pins COMMIT
 
@@ -8,12 +8,14 @@ The commit is unpacked and run in a process of its own. Its pins go into a new f
 import argparse
 import json
 import logging
+import re
 import sys
 import tempfile
 import warnings
 from pathlib import Path
 
 from tests.release.checkouts import check_imported_from, start, unpack
+from tests.release.interface import describe_interface
 
 HERE = Path(__file__).parent
 
@@ -39,12 +41,19 @@ def write_pins(folder):
     from tests.release.configs import HISTORIES, all_configs
 
     warnings.simplefilter("ignore")
-    logging.disable(logging.INFO)
+    logging.disable(logging.WARNING)
     write_data(folder / "data")
     cases = {name: pin(folder / "data", config, [config]) for name, config in all_configs().items()}
     cases |= {name: pin(folder / "data", config, earlier) for name, (config, earlier) in HISTORIES.items()}
     lines = [json.dumps({"name": name} | case) + "\n" for name, case in cases.items()]
     (folder / "cases.jsonl").write_text("".join(lines))
+    write_interface(folder)
+
+
+def write_interface(folder):
+    text = json.dumps(describe_interface(), indent=1)
+    short_text = re.sub(r"\[[^][{}]*\]", lambda found: json.dumps(json.loads(found[0])), text)  # a parameter on a line
+    (folder / "interface.json").write_text(short_text + "\n")
 
 
 def write_data(data):

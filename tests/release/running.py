@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from unittest import mock
@@ -86,7 +87,12 @@ class Run:
 
     def _loader(self, **overrides):
         arguments = self._arguments() | overrides
-        return LatentLoader(LatentDataset(arguments.pop("train")), **arguments)
+        del arguments["train"]
+        return LatentLoader(self._dataset, **arguments)
+
+    @cached_property
+    def _dataset(self):
+        return LatentDataset(self._arguments()["train"])
 
     def _arguments(self):
         text = json.dumps(self.config)
