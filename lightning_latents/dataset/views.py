@@ -44,6 +44,9 @@ class View(Table):
     def is_joined(self, name: str) -> bool:
         return is_joined(self.inner, name)
 
+    def origin(self, name: str) -> tuple[Table, str]:
+        return origin(self.inner, name)
+
     def identity(self, names: Sequence[str]) -> str:
         return identity(self.inner, names)
 
@@ -55,6 +58,11 @@ def main_table(table: Table) -> Table:
 def is_joined(table: Table, name: str) -> bool:
     """Whether a field is read without touching the main shards."""
     return isinstance(table, View) and table.is_joined(name)
+
+
+def origin(table: Table, name: str) -> tuple[Table, str]:
+    """The table that stores a field, which is the main one or a joined one, and the field's name there."""
+    return table.origin(name) if isinstance(table, View) else (table, name)
 
 
 def identity(table: Table, names: Sequence[str]) -> str:

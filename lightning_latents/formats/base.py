@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from lightning_latents.arrays import Ints, Mask
+from lightning_latents.storage.cache.cache import DerivedFile
 from lightning_latents.storage.files.base import File
 from lightning_latents.storage.files.fileset import FileSet
 from lightning_latents.storage.memory.spans import Spans
-from lightning_latents.storage.remote.ranges import read_ranges
+from lightning_latents.storage.remote.ranges import read_sample
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -106,6 +107,22 @@ class Checksum:
     compare: Callable[[], None]  # reads the bytes, and raises a `LatentsError` that names the file if they differ
 
 
+@dataclass(frozen=True)
+class FileSeries:
+    """The user's files that hold some of a table's fields, one for each shard, and what shows that they have changed.
+
+    Saved states hold digests of `sample` and `marks`, so neither may change between releases, or hold a path or a time.
+    A mark tells a shard from the others by what opening reads anyway: it must not cost a request. `marks_cover` says
+    whether the marks stand for the shards' sizes alone, for a part of their content or, as checksums do, for all of it.
+    """
+
+    fields: Sequence[str]
+    files: Sequence[File]
+    sample: Iterable[bytes]  # a bounded sample of the content
+    marks: Iterable[bytes]
+    marks_cover: Literal["sizes", "part", "all"] = "sizes"
+
+
 class Table(ABC):
     """The rows of one source, as stored. It is picklable, and keeps nothing per row in Python objects."""
 
@@ -115,6 +132,7 @@ class Table(ABC):
     shard_rows: Ints  # the row count of each shard, in order; a shard may be empty
     files: FileSet
     provenance: Mapping[str, Any] | None = None
+    is_parsed_whole = False  # opening reads every value, so a pass over a column costs less than opening did
     index_columns: Sequence[str] = ()  # the fields that hold a pandas index
     missing_word = "absent"  # what messages call a value that `Cells.missing` marks
 
@@ -162,6 +180,15 @@ class Table(ABC):
         """A bounded sample of the stored content, with no path or time in it. Saved fingerprints depend on it."""
         return sample_files(self.files.files)
 
+    def file_series(self, names: Sequence[str]) -> Sequence[FileSeries]:
+        """The files that hold these fields. Fields that lie in files of their own have a series of their own."""
+        files = list({file.label: origin_of(file) for file in self.files.files}.values())
+        return [FileSeries(names, files, self.sample(), size_marks(files))]
+
+    def row_paths(self, rows: Ints) -> list[str] | None:
+        """The path of each row's file, in formats that have a file for each row."""
+        return None
+
     def checksums(self, rows: Ints) -> Iterable[Checksum]:
         """Each stored checksum that covers any of these rows, which ascend. Many formats store none."""
         return ()
@@ -176,10 +203,19 @@ def spread(count: int, most: int) -> list[int]:
     return sorted({place * (count - 1) // (most - 1) for place in range(most)}) if count else []
 
 
+def origin_of(file: File) -> File:
+    """The user's own file behind any conversions."""
+    return origin_of(file.origin) if isinstance(file, DerivedFile) else file
+
+
+def size_marks(files: Sequence[File]) -> Iterator[bytes]:
+    return (b"%d" % file.size for file in files)
+
+
 def sample_files(files: Sequence[File]) -> Iterator[bytes]:
     chosen = [files[number] for number in spread(len(files), _SAMPLED_FILES)]
     ranges = [_sampled_ranges(file.size) for file in chosen]
-    contents = iter(read_ranges([(file, *each) for file, own in zip(chosen, ranges, strict=True) for each in own]))
+    contents = iter(read_sample([(file, *each) for file, own in zip(chosen, ranges, strict=True) for each in own]))
     for file, own in zip(chosen, ranges, strict=True):
         yield file.size.to_bytes(8, "little")
         yield from islice(contents, len(own))

@@ -88,6 +88,11 @@ class JoinedTable(View):
     def is_joined(self, name: str) -> bool:
         return name in self._columns or super().is_joined(name)
 
+    def origin(self, name: str) -> tuple[Table, str]:
+        if name in self._columns:
+            return self._other, self._columns[name]
+        return super().origin(name)
+
     def identity(self, names: Sequence[str]) -> str:
         theirs, ours = self._split(names)
         parts = [identity(self.inner, ours)] if ours else []

@@ -7,8 +7,7 @@ import numpy as np
 from lightning_latents.config import Source
 from lightning_latents.dataset.views import is_joined, main_table
 from lightning_latents.errors import LatentsError, examples, warn
-from lightning_latents.formats.arrays.stacked import origin_of
-from lightning_latents.formats.base import Table
+from lightning_latents.formats.base import Table, origin_of
 from lightning_latents.order.selection import Selection
 from lightning_latents.storage.files.fileset import FileSet
 

@@ -13,9 +13,8 @@ from lightning_latents.arrays import Ints
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError, examples, suggest
 from lightning_latents.formats.arrays.blobs import MOST_FIELDS, check_end
-from lightning_latents.formats.base import Cells, StoredField, Table, sample_files
-from lightning_latents.storage.cache.cache import DerivedFile
-from lightning_latents.storage.files.base import File
+from lightning_latents.formats.base import Cells, FileSeries, StoredField, Table, origin_of, sample_files, size_marks
+from lightning_latents.storage.files.base import HEAD_BYTES, File
 from lightning_latents.storage.files.fileset import FileSet
 
 _MOST_ROWS = 2**44  # no file size vouches for rows of no bytes
@@ -56,11 +55,6 @@ def field_of(dtype: str, shape: tuple[int, ...] | None) -> StoredField:
 def write_values(values: Sequence[bytes], stream: BinaryIO) -> None:
     stream.write(np.cumsum([8 * (len(values) + 1), *map(len, values)], dtype="<i8").tobytes())
     stream.writelines(values)
-
-
-def origin_of(file: File) -> File:
-    """The user's own file behind any conversions."""
-    return origin_of(file.origin) if isinstance(file, DerivedFile) else file
 
 
 class StackedTable(Table):
@@ -122,6 +116,20 @@ class StackedTable(Table):
     def sample(self) -> Iterable[bytes]:
         return sample_files(self._origins)
 
+    def file_series(self, names: Sequence[str]) -> list[FileSeries]:
+        origins = [origin_of(file) for file in self.files.files]
+        by_first_file: dict[str, list[str]] = {}
+        for name in names:
+            by_first_file.setdefault(origins[self._places[name][0, 0]].label, []).append(name)
+        series = []
+        for fields in by_first_file.values():
+            files = [origins[number] for number in self._places[fields[0]][0].tolist()]
+            if self.format == "npz" or files[0].label.endswith(".npz"):
+                series.append(FileSeries(fields, files, sample_files(files), size_marks(files)))
+            else:
+                series.append(FileSeries(fields, files, sample_files(files), map(_head, files), "part"))
+        return series
+
 
 class _ShardFinder:
     """A binary search for random rows mispredicts every step. A coarse table answers most rows with one look-up."""
@@ -137,6 +145,11 @@ class _ShardFinder:
         beyond = np.flatnonzero(rows >= self._ends.take(shards))
         shards[beyond] = np.searchsorted(self._ends, rows[beyond], side="right")
         return shards
+
+
+def _head(file: File) -> bytes:
+    """Opening reads this much of every file for its header, and the first rows come with it."""
+    return file.read(0, HEAD_BYTES)
 
 
 def _stride(array: StoredArray) -> int:

@@ -9,10 +9,17 @@ from lightning_latents.errors import LatentsError
 from lightning_latents.formats.base import Table
 from lightning_latents.storage.files.base import File
 from lightning_latents.storage.files.fileset import FileSet
+from lightning_latents.storage.files.location import natural_key
 
 
 def header_size(count: int) -> int:
     return 8 + 4 * count
+
+
+def order_of_names(files: Sequence[File]) -> bytes:
+    """Shows that an index lists its shards in another order, though they may all have one size."""
+    order = sorted(range(len(files)), key=lambda number: natural_key(files[number].label))
+    return np.array(order, "<i8").tobytes()
 
 
 def damaged(file: File, problem: str) -> LatentsError:

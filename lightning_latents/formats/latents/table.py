@@ -10,7 +10,7 @@ import numpy as np
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Source
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.base import Cells, Checksum, StoredField, Table
+from lightning_latents.formats.base import Cells, Checksum, FileSeries, StoredField, Table
 from lightning_latents.formats.checksums import shard_checksums
 from lightning_latents.formats.latents.manifest import (
     MANIFEST,
@@ -188,6 +188,9 @@ class ManifestTable(Table):
     def sample(self) -> Iterable[bytes]:
         """The checksums stand for all of the content, and cost no read."""
         return (bytes.fromhex(digest) for _, digest in self._digests.values())
+
+    def file_series(self, names: Sequence[str]) -> list[FileSeries]:
+        return [FileSeries(names, self.files.files, (), self.sample(), "all")]
 
     def _locate_uneven(self, name: str, rows: Ints, shards: Ints, places: Ints) -> Cells:
         field = self._specs[name]

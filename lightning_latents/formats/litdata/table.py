@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from lightning_latents.arrays import Ints
 from lightning_latents.config import Source
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.base import Cells, StoredField, Table, spread
+from lightning_latents.formats.base import Cells, FileSeries, StoredField, Table, spread
 from lightning_latents.formats.indexed.index import Index, dataset_label, read_indexes, refuse_repeats
 from lightning_latents.formats.indexed.rows import RowTable
-from lightning_latents.formats.indexed.shards import IndexedTable, header_size
+from lightning_latents.formats.indexed.shards import IndexedTable, header_size, order_of_names
 from lightning_latents.formats.litdata.arrow import POINTER, can_point
 from lightning_latents.formats.litdata.chunks import Chunk, open_chunks
 from lightning_latents.formats.litdata.layouts import POINTERS_MARK, PackedChunk
@@ -28,16 +29,22 @@ _SAMPLED_CHUNKS = 4
 
 class _Chunks(IndexedTable):
     format = "litdata"
-    _sampled: list[Chunk]
+    _chunks: Sequence[Chunk]
 
     def sample(self) -> Iterator[bytes]:
-        for chunk in self._sampled:
-            yield from chunk.sample()
+        for number in spread(len(self._chunks), _SAMPLED_CHUNKS):
+            yield from self._chunks[number].sample()
+
+    def file_series(self, names: Sequence[str]) -> list[FileSeries]:
+        files = [chunk.stored for chunk in self._chunks]
+        sample = chain(self.sample(), [order_of_names(files)])
+        marks = (f"{chunk.items} {chunk.sizes[0]}".encode() for chunk in self._chunks)
+        return [FileSeries(names, files, sample, marks)]
 
 
 class SampleTable(_Chunks, RowTable):
     def __init__(self, label: str, chunks: Sequence[Chunk], leaves: list[Leaf]) -> None:
-        self._sampled = [chunks[number] for number in spread(len(chunks), _SAMPLED_CHUNKS)]
+        self._chunks = chunks
         names = leaf_names(leaves, label.rstrip("/").rpartition("/")[2])
         columns = dict(zip(names, map(column_of, leaves), strict=True))
         in_place = any(chunk.in_place for chunk in chunks)
@@ -82,7 +89,7 @@ class TokenTable(_Chunks):
     """As with `TokensLoader`, blocks cross documents but not chunks, and each chunk's remainder is left out."""
 
     def __init__(self, label: str, chunks: Sequence[Chunk], dtype: str, block_size: int) -> None:
-        self._sampled = [chunks[number] for number in spread(len(chunks), _SAMPLED_CHUNKS)]
+        self._chunks = chunks
         super().__init__(label, [chunk.file for chunk in chunks], [chunk.items for chunk in chunks])
         tokens = np.array([_token_count(chunk, dtype) for chunk in chunks], np.int64)
         if block_size > (most := int(tokens.max())):

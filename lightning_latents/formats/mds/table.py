@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,12 @@ import numpy as np
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Source
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.base import Checksum, Table, sample_files, spread
+from lightning_latents.formats.base import Checksum, FileSeries, Table, origin_of, sample_files, spread
 from lightning_latents.formats.checksums import shard_checksums
 from lightning_latents.formats.indexed.compression import CODECS, inflate_file
 from lightning_latents.formats.indexed.index import LARGEST_SHARD, Index, dataset_label, read_indexes, refuse_repeats
 from lightning_latents.formats.indexed.rows import Column, RowTable
-from lightning_latents.formats.indexed.shards import damaged, header_size
+from lightning_latents.formats.indexed.shards import damaged, header_size, order_of_names
 from lightning_latents.formats.mds.encodings import column_of
 from lightning_latents.storage.cache.cache import Cache, DerivedFile
 from lightning_latents.storage.files.base import File
@@ -50,6 +51,8 @@ class MdsTable(RowTable):
     def __init__(self, label: str, shards: Sequence[_Shard], columns: Mapping[str, Column], schema: list[Any]) -> None:
         self._schema = schema
         self._checksums = {number: shard.checksum for number, shard in enumerate(shards) if shard.checksum}
+        self._marks = [shard.summary or f"{shard.file.size} {shard.checksum}".encode() for shard in shards]
+        self._has_checksums = all(shard.checksum for shard in shards)
         self._summaries = [shards[number].summary or b"" for number in spread(len(shards), _SAMPLED_ENTRIES)]
         self._sampled = [shards[n].file for n in spread(len(shards), _SAMPLED_SHARDS) if not shards[n].summary]
         # Opening inflates the first and the last shard anyway, to settle shapes.
@@ -62,6 +65,11 @@ class MdsTable(RowTable):
     def sample(self) -> Iterator[bytes]:
         yield from self._summaries
         yield from sample_files(self._sampled)
+
+    def file_series(self, names: Sequence[str]) -> list[FileSeries]:
+        files = [origin_of(file) for file in self.files.files]
+        sample = chain(self.sample(), [order_of_names(files)])
+        return [FileSeries(names, files, sample, self._marks, "all" if self._has_checksums else "sizes")]
 
     def _check_layout(self, shards: Ints, header_ends: Ints, starts: Ints, ends: Ints) -> None:
         """A copy of the schema lies between the offsets and the rows."""

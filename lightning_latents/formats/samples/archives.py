@@ -14,7 +14,7 @@ from lightning_latents.config import Source
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.arrays.blobs import MOST_FIELDS
 from lightning_latents.formats.arrays.stacked import field_of
-from lightning_latents.formats.base import Cells, StoredField, Table, sample_files
+from lightning_latents.formats.base import Cells, FileSeries, StoredField, Table, sample_files
 from lightning_latents.formats.names import last_part, split_name, stem_of
 from lightning_latents.formats.records import CONVERTED, HERE, IN_SHARD, locate_records
 from lightning_latents.formats.samples import tars
@@ -95,6 +95,11 @@ class ArchiveTable(Table):
 
     def sample(self) -> Iterable[bytes]:
         return sample_files(self._archives)
+
+    def file_series(self, names: Sequence[str]) -> list[FileSeries]:
+        pairs = zip(self._archives, self._indexes, strict=True)
+        marks = (f"{file.size} {index.facts['keys']}".encode() for file, index in pairs)
+        return [FileSeries(names, self._archives, self.sample(), marks)]
 
     def _settle_fields(self, must_agree: bool) -> dict[str, StoredField]:
         stored = list(dict.fromkeys(name for index in self._indexes for name in index.columns))

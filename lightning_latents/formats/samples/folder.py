@@ -21,7 +21,7 @@ from lightning_latents.config import Source
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.arrays.blobs import MOST_FIELDS, Blob, Memory, Value, check_fits_memory
 from lightning_latents.formats.arrays.stacked import field_of
-from lightning_latents.formats.base import Cells, StoredField, Table, spread
+from lightning_latents.formats.base import Cells, FileSeries, StoredField, Table, spread
 from lightning_latents.formats.names import format_of_extension, last_part
 from lightning_latents.formats.records import locate_records
 from lightning_latents.formats.samples.index import FROM_NAMES, Index
@@ -85,8 +85,24 @@ class FolderTable(Table):
         return next(filter(None, (self._paths(np.array([row]), role)[0] for role in self._main)), self.label)
 
     def sample(self) -> Iterable[bytes]:
+        return self._sample_of(map(self.file_of, spread(self.rows, _PROBED_ROWS)))
+
+    def file_series(self, names: Sequence[str]) -> list[FileSeries]:
+        by_role: dict[str | None, list[str]] = {}
+        for name in names:
+            role = self._homes[name].role if name in self._homes else None
+            by_role.setdefault(role, []).append(name)
+        rows = np.array(spread(self.rows, _PROBED_ROWS))
+        return [
+            FileSeries(fields, (), self._sample_of([] if role is None else self._paths(rows, role)), ())
+            for role, fields in by_role.items()
+        ]
+
+    def row_paths(self, rows: Ints) -> list[str]:
+        return self._paths(rows, self._main[0])
+
+    def _sample_of(self, paths: Iterable[str]) -> Iterator[bytes]:
         yield bytes.fromhex(self._listing.facts["keys"])
-        paths = map(self.file_of, spread(self.rows, _PROBED_ROWS))
         for file in map(_open, filter(os.path.exists, paths)):  # A broken link raises only if its row is read.
             yield file.size.to_bytes(8, "little")
             yield from (file.read(at, _SAMPLE_BYTES) for at in (0, file.size // 2))

@@ -44,6 +44,8 @@ class TextTable(Table):
     A missing value has no bytes, except in a column of floats, where it is NaN.
     """
 
+    is_parsed_whole = True
+
     def __init__(self, label: str, origins: Sequence[File], cache: Cache, key: str | None) -> None:
         self.label, self.format, self.origins = label, str(text_format(origins[0].label)), origins
         recipe = json.dumps([_VERSION, key, [origin.identity for origin in origins]])

@@ -11,6 +11,7 @@ from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.arrays import npy, zips
 from lightning_latents.formats.arrays.blobs import refuse_lfs_pointer
 from lightning_latents.formats.arrays.stacked import StackedTable, StoredArray
+from lightning_latents.formats.base import FileSeries
 from lightning_latents.storage.files.base import File
 
 FIELD = "tokens"
@@ -31,6 +32,9 @@ class TokenTable(StackedTable):
     def sample(self) -> Iterable[bytes]:
         """Two block sizes can give one row count."""
         return [self._block_size.to_bytes(8, "little"), *super().sample()]
+
+    def file_series(self, names: Sequence[str]) -> list[FileSeries]:
+        return [replace(series, sample=self.sample()) for series in super().file_series(names)]
 
 
 def read_stream(file: File, declared: str | None) -> StoredArray:

@@ -74,6 +74,14 @@ def read_ranges(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
     return [file.read(offset, size) for file, offset, size in ranges]
 
 
+def read_sample(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
+    """As `read_ranges`, for ranges within their files. While probing, none is requested twice."""
+    if not ranges or not is_probe(len(ranges)) or not all(takes_requests(file) for file, _, _ in ranges):
+        return read_ranges(ranges)
+    files, offsets, sizes = zip(*ranges, strict=True)
+    return probe(files, np.array(offsets), np.array(sizes)).to_bytes()
+
+
 def in_parallel(request: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     if len(items) < 2:
         return [request(item) for item in items]
