@@ -14,7 +14,7 @@ from lightning_latents.formats.arrays.layout import choose_layout, refuse_record
 from lightning_latents.formats.arrays.open import read_shards
 from lightning_latents.formats.arrays.stacked import StackedTable, StoredArray
 from lightning_latents.formats.base import Table
-from lightning_latents.formats.indexed import indexed_format
+from lightning_latents.formats.indexed import indexed_format, refuse_deep_parts
 from lightning_latents.formats.latents.table import has_manifest, is_own_file, open_manifest
 from lightning_latents.formats.names import (
     FILE_FORMATS,
@@ -80,6 +80,8 @@ def _open(location: Location, source: Source) -> Table:
     found = walk(location) if location.names is None else Walk(list(location.names))
     if format is None and (own := tuple(filter(is_own_file, found.names))):
         return open_manifest(replace(location, names=own), source)  # It refuses the parent of datasets.
+    if format is None and location.names is None:
+        refuse_deep_parts(location.folder, found.names)
     format, names = _choose_files(location, found.names, format)
     if format == "arrow" and location.names is None:
         # `Dataset.map` and `shuffle` leave their results beside the shards, and the rows would come twice.

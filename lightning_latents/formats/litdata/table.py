@@ -13,7 +13,8 @@ from lightning_latents.config import Source
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.base import Cells, FileSeries, StoredField, Table, spread
-from lightning_latents.formats.indexed.index import Index, dataset_label, read_indexes, refuse_repeats
+from lightning_latents.formats.indexed.index import Index, refuse_other_format, refuse_repeats
+from lightning_latents.formats.indexed.parts import dataset_label, read_indexes
 from lightning_latents.formats.indexed.rows import RowTable
 from lightning_latents.formats.indexed.shards import IndexedTable, header_size, order_of_names
 from lightning_latents.formats.litdata.arrow import POINTER, can_point
@@ -131,7 +132,11 @@ def _token_count(chunk: Chunk, dtype: str) -> int:
 
 def open_litdata(location: Location, source: Source) -> Table:
     label = dataset_label(location)
-    parts = [(index, _config(index)) for index in read_indexes(location) if index.get(index.content, "chunks", list)]
+    parts = []
+    for index in read_indexes(location):
+        refuse_other_format(index, "chunks")
+        if index.get(index.content, "chunks", list):
+            parts.append((index, _config(index)))
     if not parts:
         raise LatentsError(f"The index of {label} lists no chunks. Write the dataset again, or correct the path.")
     leaves = _common_leaves(parts)

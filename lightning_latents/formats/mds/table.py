@@ -17,7 +17,8 @@ from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.base import Checksum, FileSeries, Table, origin_of, sample_files, spread
 from lightning_latents.formats.checksums import shard_checksums
 from lightning_latents.formats.indexed.compression import CODECS, inflate_file
-from lightning_latents.formats.indexed.index import LARGEST_SHARD, Index, dataset_label, read_indexes, refuse_repeats
+from lightning_latents.formats.indexed.index import LARGEST_SHARD, Index, refuse_other_format, refuse_repeats
+from lightning_latents.formats.indexed.parts import dataset_label, read_indexes
 from lightning_latents.formats.indexed.rows import Column, RowTable
 from lightning_latents.formats.indexed.shards import damaged, header_size, order_of_names
 from lightning_latents.formats.mds.encodings import column_of
@@ -114,6 +115,7 @@ def open_mds(location: Location, source: Source) -> Table:
 
 
 def _entries(index: Index) -> list[Any]:
+    refuse_other_format(index, "shards")
     entries = index.get(index.content, "shards", list)
     for entry in entries:
         kind, version = index.get(entry, "format", str), index.get(entry, "version", int)
