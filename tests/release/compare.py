@@ -1,6 +1,6 @@
 """Run seeded random configs on a release and on the working tree, and compare their batches and resumes.
 
-    python -m tests.release.compare [--seed 0] [--count 80] [--release COMMIT]
+    python -m tests.release.compare [--seed 0] [--count 60] [--release COMMIT]
 
 The release writes the datasets, and saves a state for each config. The working tree must give the same training and
 evaluation batches, and must resume both from the release's state and from its own as the release does.
@@ -15,9 +15,10 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
+from textwrap import shorten
 
 from tests.release.checkouts import ROOT, check_imported_from, start, unpack
-from tests.release.random_configs import SIZES, draw_trial
+from tests.release.random_configs import LONG_ROWS, SIZES, draw_trial
 
 RELEASE = "839d40b"
 _SHOWN_TRIALS = 5
@@ -26,7 +27,7 @@ _SHOWN_TRIALS = 5
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seed", type=int, default=0, help="decides the configs (default: 0)")
-    parser.add_argument("--count", type=int, default=80, help="the number of configs (default: 80)")
+    parser.add_argument("--count", type=int, default=60, help="the number of configs (default: 60)")
     parser.add_argument("--release", default=RELEASE, help=f"the commit to compare with (default: {RELEASE})")
     parser.add_argument("--side", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -59,10 +60,11 @@ def run_both_sides(args):
 
 
 def record_release(trials, scratch):
-    from tests.release.datasets import write_all
+    from tests.release.datasets import write_all, write_long
 
     for size, dimensions in SIZES.items():
         write_all(scratch / size, *dimensions)
+        write_long(scratch / size, LONG_ROWS[size])
     for trial in trials:
         print(json.dumps(run_trial(trial, scratch)), flush=True)
     return 0
@@ -130,7 +132,7 @@ def differences(released, tree):
 def _first_other_batch(then, now):
     for number, (rows_then, rows_now) in enumerate(zip(then, now, strict=False)):
         if rows_then != rows_now:
-            return f"batch {number} had the rows [{rows_then}], and now has [{rows_now}]"
+            return f"batch {number} had the rows [{shorten(rows_then, 100)}], and now has [{shorten(rows_now, 100)}]"
     return f"there were {len(then)} batches, and now there are {len(now)}"
 
 

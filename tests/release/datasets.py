@@ -51,6 +51,15 @@ def write_all(folder, count, width=2, shard_count=3):
     write_side_files(folder, count)
 
 
+def write_long(folder, count):
+    """Two datasets of many small rows."""
+    for number in range(2):
+        rows = known_rows(count, width=1)
+        rows["group"] = (rows["id"] + number) % 3
+        for shard_number, shard in enumerate(shards_of(rows, 5)):
+            save_file(tensors(shard), place(folder / f"long_{number}/shard_{shard_number}.safetensors"))
+
+
 def place(path):
     path.parent.mkdir(parents=True, exist_ok=True)
     return path

@@ -4,6 +4,8 @@ from tests.release.configs import FIELDS, FILTERS, FIXTURES, FORMATS, JOINS
 
 # Each folder's rows, the width of a latent and its shards. Some have more files and bytes than a fingerprint samples.
 SIZES = {"small": (61, 2, 2), "medium": (96, 16, 3), "large": (150, 160, 7)}
+# The rows of its two long datasets. Past 256, 4,096 and 65,536 rows, shuffles, filters and fingerprints work otherwise.
+LONG_ROWS = {"small": 600, "medium": 6000, "large": 70_000}
 
 # These store `id` and `latent` under those names, so that any of them can be mixed with any other.
 _MIXABLE = [
@@ -18,8 +20,11 @@ _GLOBAL_BATCH_SIZES = [4, 6, 8, 12]
 def draw_trial(rng):
     """A config, the layout and step at which its state is saved, and the layout on which that is resumed."""
     size = rng.choice(list(SIZES))
-    draw_data = rng.choices([_any_source, _one_source, _mixture], weights=[3, 2, 3])[0]
-    config = draw_data(rng, SIZES[size][0]) | _order(rng)
+    if rng.random() < 0.2:
+        config = _long_sources(rng, LONG_ROWS[size]) | _order(rng, scale=LONG_ROWS[size] // 100)
+    else:
+        draw_data = rng.choices([_any_source, _one_source, _mixture], weights=[3, 2, 3])[0]
+        config = draw_data(rng, SIZES[size][0]) | _order(rng, scale=1)
     return {
         "size": size,
         "config": config,
@@ -68,9 +73,20 @@ def _mixture(rng, count):
     return {"train": sources, "bucket_by": "group" if has_groups else None} | _transforms(rng)
 
 
+def _long_sources(rng, count):
+    is_weighted = rng.random() < 0.5
+    sources = []
+    for name in rng.sample(["long_0", "long_1"], rng.randint(1, 2)):
+        source = _filtered(rng, {"path": f"$DATA/{name}"}, count)
+        if is_weighted:
+            source["weight"] = rng.choice(_WEIGHTS)
+        sources.append(source)
+    return {"train": sources, "bucket_by": rng.choice([None, "group"])}
+
+
 def _filtered(rng, source, count):
     filters = {
-        "rows": rng.sample(range(count), count - rng.randrange(8)),
+        "rows": rng.sample(range(count), count - rng.randrange(8)) if count < 1000 else None,
         "exclude": rng.sample(range(count), rng.randint(1, 5)),
         "where": rng.choice([f"id % {rng.choice([5, 7, 11])} != 1", f"3 <= id < {count - 4}", "latent[0] > -14"]),
         "subsample": rng.choice([0.8, 0.95]),
@@ -92,14 +108,16 @@ def _transforms(rng):
     return transforms
 
 
-def _order(rng):
-    blocks = {"block_rows": rng.choice([None, 3, 8]), "window_blocks": rng.randint(1, 4), "stripes": rng.randint(1, 3)}
+def _order(rng, scale):
+    """`scale` multiplies all counts of rows, so that an epoch of long sources has few steps too."""
+    block_rows = rng.choice([None, 3 * scale, 8 * scale])
+    blocks = {"block_rows": block_rows, "window_blocks": rng.randint(1, 4), "stripes": rng.randint(1, 3)}
     order = {
-        "global_batch_size": rng.choice(_GLOBAL_BATCH_SIZES),
+        "global_batch_size": scale * rng.choice(_GLOBAL_BATCH_SIZES),
         "seed": rng.choice([0, rng.randrange(2**32)]),
         "shuffle": rng.choice([True, True, True, False, "block", blocks, blocks]),
         "drop_last": rng.random() < 0.5,
-        "epoch_size": rng.choice([None, None, rng.randint(24, 200)]),
+        "epoch_size": rng.choice([None, None, scale * rng.randint(24, 200)]),
     }
     if rng.random() < 0.3:
         order["val_fraction"] = rng.choice([0.1, 0.25])
