@@ -12,7 +12,7 @@ from lightning_latents.formats.arrays import npy
 from lightning_latents.formats.arrays.blobs import refuse_lfs_pointer
 from lightning_latents.formats.arrays.layout import choose_layout, refuse_records
 from lightning_latents.formats.arrays.open import read_shards
-from lightning_latents.formats.arrays.stacked import StackedTable, StoredArray
+from lightning_latents.formats.arrays.stacked import StackedTable
 from lightning_latents.formats.base import Table
 from lightning_latents.formats.indexed import indexed_format, refuse_deep_parts
 from lightning_latents.formats.latents.table import has_manifest, is_own_file, open_manifest
@@ -29,7 +29,7 @@ from lightning_latents.formats.samples.folder import FolderTable
 from lightning_latents.formats.samples.listing import Walk, make_listing, remembered_listing, walk
 from lightning_latents.formats.samples.naming import in_natural_order
 from lightning_latents.formats.tables.text_table import is_text_table, open_text_table
-from lightning_latents.formats.tokens import blocks as tokens
+from lightning_latents.formats.tokens.open import open_tokens
 from lightning_latents.storage.files.base import LocalFolder
 from lightning_latents.storage.files.location import Location, find_location
 
@@ -127,7 +127,8 @@ def _open_files(format: str, location: Location, names: Sequence[str], found: Wa
 
         return ColumnarTable(format, location, names, wanted)
     if format == "tokens" or source.block_size is not None:
-        return _open_tokens(format, location, names, source)
+        declared = [field.dtype for name, field in _declared(source) if name == "tokens" and field.dtype]
+        return open_tokens(format, location, names, source, declared)
     shards = read_shards(format, location, names, source.allow_pickle)
     if source.layout is None:
         refuse_records(shards[0])
@@ -144,27 +145,6 @@ def _open_file_per_row(format: str, location: Location, names: Sequence[str], fo
     if format_of(names[0]) != format:
         raise LatentsError(f"A file per row is known by its extension, and {names[0]!r} lacks .{format}. Rename them.")
     return FolderTable(location.folder.label, make_listing(location, source, found, format, extensions), source)
-
-
-def _open_tokens(format: str, location: Location, names: Sequence[str], source: Source) -> Table:
-    shards: Sequence[dict[str, StoredArray]]
-    if format == "tokens":
-        location.folder.read_heads(names)
-        declared = next(
-            (field.dtype for name, field in _declared(source) if name == tokens.FIELD and field.dtype), None
-        )
-        shards = [{"": tokens.read_stream(location.folder.file(name), declared)} for name in names]
-    else:
-        shards = read_shards(format, location, names, source.allow_pickle)
-    if source.block_size is None:
-        raise LatentsError(
-            f"{location.label} has no header, so it is read as a stream of tokens. Set block_size: for next-token "
-            "training, the context length plus 1."
-        )
-    table = tokens.TokenTable(location.label, shards, source.block_size)
-    if not table.rows:
-        raise LatentsError(f"No file of {location.label} has block_size={source.block_size:,} tokens. Lower it.")
-    return table
 
 
 def _choose_files(location: Location, names: Sequence[str], format: str | None) -> tuple[str, list[str]]:

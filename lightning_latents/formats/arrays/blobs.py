@@ -17,7 +17,7 @@ MOST_FIELDS = 4096
 LONGEST_NAME = 4096
 
 _STREAM_BUFFER = 16 * 1024
-_LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"
 
 
 class Blob(Protocol):
@@ -124,7 +124,7 @@ class Stream(io.RawIOBase):
 
 
 def refuse_lfs_pointer(blob: Blob) -> None:
-    if blob.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
+    if blob.read(0, len(LFS_POINTER)) == LFS_POINTER:
         raise LatentsError(f"{blob.label} is a Git LFS pointer, not the data. Fetch the data with `git lfs pull`.")
 
 

@@ -17,6 +17,7 @@ from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.arrays.blobs import (
     LARGEST_NPY_HEADER,
+    LFS_POINTER,
     Blob,
     Part,
     Stream,
@@ -26,9 +27,11 @@ from lightning_latents.formats.arrays.blobs import (
     is_shape,
     not_valid,
 )
+from lightning_latents.formats.arrays.magics import format_by_content
 from lightning_latents.formats.arrays.stacked import StoredArray, write_values
+from lightning_latents.formats.tokens.raw import declaration, likely_dtype
 from lightning_latents.storage.cache.cache import Cache, DerivedFile
-from lightning_latents.storage.files.base import File
+from lightning_latents.storage.files.base import HEAD_BYTES, File
 from lightning_latents.storage.files.fileset import FileSet
 
 MAGIC = b"\x93NUMPY"
@@ -159,7 +162,22 @@ def unpickle(blob: Blob, header: Header, allow_pickle: bool) -> np.ndarray[Any, 
 
 
 def read_array(file: File, cache: Cache, allow_pickle: bool) -> StoredArray:
+    _refuse_raw_tokens(file)
     return stored_array(file, 0, file.size, read_header(file), cache, allow_pickle)
+
+
+def _refuse_raw_tokens(file: File) -> None:
+    """OLMo and Dolma give the extension .npy to tokens with no header."""
+    head = file.read(0, HEAD_BYTES)
+    has_header = MAGIC.startswith(head[: len(MAGIC)]) or b"'fortran_order'" in head
+    if has_header or head.startswith(LFS_POINTER) or format_by_content(file):
+        return
+    raise LatentsError(
+        f"{file.label} starts with {head[:8]!r} and not with NumPy's header, so nothing records its dtype or shape. "
+        'If it holds raw tokens, as the files of OLMo and Dolma do, give the file or a glob such as "*.npy" as the '
+        'path, and set format="tokens", block_size, and the dtype that they were written in: they look like '
+        f"{declaration(likely_dtype(head))}. Otherwise copy it again, or save it with np.save."
+    )
 
 
 def stored_array(file: File, start: int, size: int, header: Header, cache: Cache, allow_pickle: bool) -> StoredArray:

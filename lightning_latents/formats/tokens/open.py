@@ -1,0 +1,32 @@
+"""Open files of tokens, or flat arrays in other formats, as a table of blocks."""
+
+from collections.abc import Sequence
+
+from lightning_latents.config import Source
+from lightning_latents.errors import LatentsError
+from lightning_latents.formats.arrays.open import read_shards
+from lightning_latents.formats.tokens.blocks import TokenTable
+from lightning_latents.formats.tokens.padding import warn_of_filler
+from lightning_latents.formats.tokens.streams import find_token_arrays, read_token_files
+from lightning_latents.storage.files.location import Location
+
+
+def open_tokens(
+    format: str, location: Location, names: Sequence[str], source: Source, declared: Sequence[str]
+) -> TokenTable:
+    """`declared` has each dtype that `source.fields` gives the tokens."""
+    if format == "tokens":
+        streams = read_token_files(location, names, declared)
+    else:
+        streams = find_token_arrays(read_shards(format, location, names, source.allow_pickle), declared)
+    if source.block_size is None:
+        raise LatentsError(
+            f"{location.label} is read as a stream of tokens, which has no rows of its own. Set block_size: for "
+            "next-token training, the context length plus 1."
+        )
+    table = TokenTable(location.label, streams, source.block_size)
+    if not table.rows:
+        raise LatentsError(f"No file of {location.label} has block_size={source.block_size:,} tokens. Lower it.")
+    if format == "tokens" and source.rows is None and source.exclude is None:
+        warn_of_filler(streams, source.block_size)
+    return table
