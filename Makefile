@@ -1,9 +1,10 @@
 # Each target makes the environment that it needs.
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test lint chaos notebooks bench bench-remote
+.PHONY: demo test lint docs chaos notebooks bench bench-remote check-pythons test-newest
 .PHONY: test-slow test-oldest test-peers test-remote test-composer test-install test-release
 
 demo: .venv/.demo
@@ -23,6 +24,14 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	PATH="$(BIN):$$PATH" mkdocs build
+
+check-pythons: .venv/.dev
+	for version in 3.10 3.15; do \
+		$(BIN)/uv pip compile --quiet --only-binary :all: --python-version $$version pyproject.toml > /dev/null || exit 1; \
+	done
 
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos $(ARGS)
@@ -44,6 +53,11 @@ test-remote: .venv/.dev
 test-oldest: .venv-oldest/.made
 	.venv-oldest/bin/python $(PYTEST) tests/order tests/loading tests/trainer tests/cli/test_trainer.py
 
+test-newest:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable '.[dev]'
+	.venv-newest/bin/python $(PYTEST) -m "not slow"
+
 test-peers: .venv-peers/.made
 	.venv-peers/bin/python -m pytest tests/peers
 
@@ -57,19 +71,22 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # .venv/.demo stands for the extra `demo`, and so on.
-.venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+.venv/.%: pyproject.toml constraints/main.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints/main.txt --editable '.[$*]'
 	touch $@
 
-# The peers pin an older NumPy, but can borrow our torch.
-.venv-bench/.made: benchmarks/requirements.txt
-.venv-peers/.made: tests/peers/requirements.txt
-.venv-bench/.made .venv-peers/.made: .venv/.dev
-	scripts/borrowing-env.sh $(@D) $(filter %.txt,$^)
+# Other projects pin releases that ours should not be held to, but can borrow our torch.
+.venv-bench/.made: benchmarks/requirements.txt constraints/benchmarks.txt .venv/.dev
+	scripts/borrowing-env.sh $(@D) $< constraints/benchmarks.txt
+	touch $@
+
+.venv-%/.made: tests/%/requirements.txt constraints/%.txt .venv/.dev
+	scripts/borrowing-env.sh $(@D) $< constraints/$*.txt
 	touch $@
 
 # These need a torch of their own.
-.venv-oldest/.made .venv-composer/.made: .venv-%/.made: tests/%/requirements.txt pyproject.toml
+.venv-oldest/.made: PYTHON = $(OLDEST_PYTHON)
+.venv-oldest/.made .venv-composer/.made: .venv-%/.made: tests/%/requirements.txt constraints/%.txt pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --editable . --requirement $<
+	$(@D)/bin/python -m pip install --quiet --constraint constraints/$*.txt --editable . --requirement $<
 	touch $@

@@ -4,8 +4,15 @@ The names below and those of `lightning_latents.transforms` and `lightning_laten
 API. They load on first use, so tools and worker processes do not pay for importing Lightning.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+if sys.platform == "win32":
+    raise ImportError(
+        "lightning-latents does not run on Windows, since it needs POSIX memory maps and file locks. "
+        "Run it under WSL 2, with the data on the Linux file system."
+    )
 
 if TYPE_CHECKING:
     from lightning_latents.config import BlockShuffle, Choice, Field, Join, Pad, Source
