@@ -23,9 +23,10 @@ write() {
 write main "$@" --universal --python-version 3.10 --all-extras pyproject.toml
 for requirements in benchmarks/requirements.txt tests/*/requirements.txt; do
     name="$(basename "$(dirname "$requirements")")"
-    if [ "$name" = oldest ]; then
-        write oldest "$@" --python-version 3.10 pyproject.toml "$requirements"
-    else
-        write "$name" "$@" --universal --python-version 3.11 "$requirements"
-    fi
+    case "$name" in
+        # These two borrow nothing, so they install our dependencies too.
+        oldest) write oldest "$@" --python-version 3.10 pyproject.toml "$requirements" ;;
+        composer) write composer "$@" --universal --python-version 3.11 pyproject.toml "$requirements" ;;
+        *) write "$name" "$@" --universal --python-version 3.11 "$requirements" ;;
+    esac
 done
