@@ -13,7 +13,8 @@ def check_provenance(expected: Mapping[str, Any], table: Table) -> None:
             f"{table.label} records no provenance, so expect={expected!r} cannot be checked. "
             "Write it with LatentWriter(provenance=), or leave out expect."
         )
-    if differences := list(_differences(expected, table.provenance or {}, "")):
+    differences = list(_differences(expected, table.provenance or {}, ""))
+    if differences:
         raise LatentsError(
             f"The provenance of {table.label} is not what expect= asks for. {' '.join(differences)} "
             "Compute the latents again, or correct expect."
@@ -23,8 +24,8 @@ def check_provenance(expected: Mapping[str, Any], table: Table) -> None:
 def _differences(expected: Mapping[str, Any], found: Mapping[str, Any], prefix: str) -> Iterator[str]:
     """Entries that `expected` does not name are free, at any depth."""
     for key, value in expected.items():
-        # JSON makes every key a string.
-        name, stored = f"{prefix}{key}", found.get(str(key))
+        name = f"{prefix}{key}"
+        stored = found.get(str(key))  # JSON makes every key a string.
         if str(key) not in found:
             yield f"It has no {name!r}, where {value!r} is expected. {suggest(str(key), found)}"
         elif isinstance(value, Mapping) and isinstance(stored, Mapping):

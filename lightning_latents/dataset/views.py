@@ -13,12 +13,20 @@ if TYPE_CHECKING:
 
 
 class View(Table):
-    """The same shards, files and rows as `inner`. `more_files` are read along with it, and released with it."""
+    """A table on top of `inner`, with the same shards and files. Joins and `flatten` extend it.
+
+    `more_files` are read along with it, and released with it.
+    """
 
     def __init__(self, inner: Table, more_files: Sequence[FileSet] = ()) -> None:
-        self.inner, self._more_files = inner, list(more_files)
-        self.format, self.label, self.provenance = inner.format, inner.label, inner.provenance
-        self.fields, self.shard_rows, self.files = inner.fields, inner.shard_rows, inner.files
+        self.inner = inner
+        self.format = inner.format
+        self.label = inner.label
+        self.provenance = inner.provenance
+        self.fields = inner.fields
+        self.shard_rows = inner.shard_rows
+        self.files = inner.files
+        self._more_files = list(more_files)
 
     def locate(self, rows: Ints, names: Sequence[str]) -> dict[str, Cells]:
         return self.inner.locate(rows, names)
@@ -52,6 +60,7 @@ class View(Table):
 
 
 def main_table(table: Table) -> Table:
+    """The source's own table, below all views."""
     return main_table(table.inner) if isinstance(table, View) else table
 
 
@@ -66,7 +75,7 @@ def origin(table: Table, name: str) -> tuple[Table, str]:
 
 
 def identity(table: Table, names: Sequence[str]) -> str:
-    """Changes whenever the values of these fields can have changed, so it names what is derived from them."""
+    """A cache key for what is derived from these fields. It changes whenever their values can have changed."""
     if isinstance(table, View):
         return table.identity(names)
     stored = [(name, table.fields[name].kind, table.fields[name].dtype, table.fields[name].shape) for name in names]

@@ -7,6 +7,8 @@ Words used throughout the package:
 - index: a place among a lane's rows, from 0 to its row count.
 - item: a place in a lane's endless sequence. Item `k` belongs to pass `k // rows`.
 - position: a place in an epoch's order.
+- quota: how many items a lane serves in a stretch.
+- stretch: an epoch, or what remains of one after a change of data or settings.
 - step: one optimizer update. Its rows, over all ranks and accumulated batches, are a global batch.
 
 Checkpoints stand for this order, so no result of this package may ever change. The golden tests pin it.

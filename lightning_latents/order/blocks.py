@@ -2,6 +2,9 @@
 
 The blocks are shuffled and laid end to end. That line is cut into equal stripes, and consecutive places of the pass
 take turns among the stripes. Within a stripe, the rows of each window of blocks are shuffled together.
+
+A slot is a block's turn on the line, and a point is a row's place on it. Both kinds of line give the point at which a
+slot starts, the slot of a point, and the lane's index of the first row in a slot.
 """
 
 import numpy as np
@@ -14,7 +17,7 @@ from lightning_latents.order.permutation import permute
 
 
 class _ShardLine:
-    """Shards as blocks. Their sizes differ, so this keeps a number for each."""
+    """A line whose blocks are the shards. Their sizes differ, so this keeps a number for each."""
 
     def __init__(self, shard_ends: Ints, key: int) -> None:
         order = permute(np.arange(len(shard_ends)), len(shard_ends), key)
@@ -34,10 +37,11 @@ class _ShardLine:
 
 
 class _EvenLine:
-    """Blocks of one size. The last block, which may be short, goes to a hashed slot, so all stays arithmetic."""
+    """A line of blocks of one size. The last, which may be short, goes to a hashed slot, so all stays arithmetic."""
 
     def __init__(self, rows: int, block_rows: int, key: int) -> None:
-        self._size, self._key = min(block_rows, rows), key
+        self._size = min(block_rows, rows)
+        self._key = key
         self.blocks = -(-rows // self._size)
         self._shortfall = self.blocks * self._size - rows
         self._short_slot = hash_int(key, self.blocks) % self.blocks
@@ -51,8 +55,9 @@ class _EvenLine:
 
     def first_index(self, slots: Ints) -> Ints:
         blocks = np.full_like(slots, self.blocks - 1)
-        full = slots != self._short_slot
-        blocks[full] = permute(slots[full] - (slots[full] > self._short_slot), self.blocks - 1, self._key)
+        is_full = slots != self._short_slot
+        turns_among_full = slots[is_full] - (slots[is_full] > self._short_slot)
+        blocks[is_full] = permute(turns_among_full, self.blocks - 1, self._key)
         return blocks * self._size
 
 
@@ -63,13 +68,15 @@ class BlockPass:
     """
 
     def __init__(self, shuffle: BlockShuffle, shard_ends: Ints, source_key: int, lane_key: int) -> None:
-        self._rows, self._shuffle, self._key = int(shard_ends[-1]), shuffle, lane_key
+        self._rows = int(shard_ends[-1])
+        self._shuffle = shuffle
+        self._key = lane_key
         order_key = hash_int(Stream.BLOCKS, source_key)
-        self._line = (
-            _ShardLine(shard_ends, order_key)
-            if shuffle.block_rows is None
-            else _EvenLine(self._rows, shuffle.block_rows, order_key)
-        )
+        self._line: _ShardLine | _EvenLine
+        if shuffle.block_rows is None:
+            self._line = _ShardLine(shard_ends, order_key)
+        else:
+            self._line = _EvenLine(self._rows, shuffle.block_rows, order_key)
 
     def indices(self, places: Ints) -> Ints:
         points, starts, ends = self._windows(places)
@@ -86,16 +93,20 @@ class BlockPass:
 
     def _windows(self, places: Ints) -> tuple[Ints, Ints, Ints]:
         """Each place's point on the line of blocks, and the start and end of its window there."""
-        line, width = self._line, self._shuffle.window_blocks
+        line = self._line
+        width = self._shuffle.window_blocks
         turn, stripe = np.divmod(places, self._shuffle.stripes)
+        # The first `longer` stripes have one row more.
         length, longer = divmod(self._rows, self._shuffle.stripes)
         stripe_start = stripe * length + np.minimum(stripe, longer)
         stripe_end = stripe_start + length + (stripe < longer)
         points = stripe_start + turn
+
         stripe_slot = line.slot(stripe_start)
         window_slot = stripe_slot + (line.slot(points) - stripe_slot) // width * width
         starts = np.maximum(line.start(window_slot), stripe_start)
-        ends = np.minimum(line.start(np.minimum(window_slot + width, line.blocks)), stripe_end)
+        next_window_slot = np.minimum(window_slot + width, line.blocks)
+        ends = np.minimum(line.start(next_window_slot), stripe_end)
         return points, starts, ends
 
     def _index(self, points: Ints) -> Ints:

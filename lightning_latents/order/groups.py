@@ -11,11 +11,14 @@ def groups(labels: Ints) -> Iterator[tuple[int, Ints | slice]]:
     """Each label with the elements that have it: a slice of everything in the common case of a single label."""
     if not len(labels):
         return
-    low, high = int(labels.min()), int(labels.max())
+    low = int(labels.min())
+    high = int(labels.max())
     if low == high:
         yield low, slice(None)
         return
     # NumPy sorts 16-bit integers by radix, several times faster.
-    order = np.argsort((labels - low).astype(np.uint16) if high - low < 2**16 else labels, kind="stable")
-    for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+    sort_keys = (labels - low).astype(np.uint16) if high - low < 2**16 else labels
+    order = np.argsort(sort_keys, kind="stable")
+    edges = np.flatnonzero(np.diff(labels[order])) + 1
+    for members in np.split(order, edges):
         yield int(labels[members[0]]), members

@@ -33,13 +33,18 @@ class Interleave:
 
     def __init__(self, lengths: Sequence[int], key: int | None) -> None:
         self._ends = [0, *accumulate(lengths)]
+        self._parts = len(lengths)
         self._key = key
         self.length = self._ends[-1]
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
         """The part that each position belongs to, and its place within that part."""
-        parts, places = np.zeros_like(positions), positions.copy()
-        pending = [(0, len(self._ends) - 1, np.arange(len(positions)))] if len(self._ends) > 2 else []
+        parts = np.zeros_like(positions)
+        places = positions.copy()
+        if self._parts < 2:
+            return parts, places
+        # Groups of parts, `first..last`, that are still to be halved, each with the positions that fell to it.
+        pending = [(0, self._parts, np.arange(len(positions)))]
         while pending:
             first, last, members = pending.pop()
             if last - first == 1 or not members.size:
@@ -50,12 +55,13 @@ class Interleave:
             taken, remainder = scaled_divmod(here, share, phase, total)
             goes_first = remainder >= total - share
             places[members] = np.where(goes_first, taken, here - taken)
-            pending += [(first, middle, members[goes_first]), (middle, last, members[~goes_first])]
+            pending.append((first, middle, members[goes_first]))
+            pending.append((middle, last, members[~goes_first]))
         return parts, places
 
     def counts(self, position: int) -> list[int]:
         """How many positions before this one each part has had. Beyond the end, the pattern repeats."""
-        return self._counts(0, len(self._ends) - 1, position)
+        return self._counts(0, self._parts, position)
 
     def _counts(self, first: int, last: int, position: int) -> list[int]:
         if last - first == 1:
@@ -67,6 +73,7 @@ class Interleave:
         return self._counts(first, middle, taken) + self._counts(middle, last, position - taken)
 
     def _split(self, first: int, last: int) -> tuple[int, int, int, int]:
+        """Where a group is halved, the length of its first half, its whole length, and its phase."""
         middle = (first + last) // 2
         total = self._ends[last] - self._ends[first]
         phase = total // 2 if self._key is None else hash_int(self._key, first, last) % total
@@ -74,6 +81,9 @@ class Interleave:
 
 
 def deal(total: int, weights: Sequence[Fraction]) -> list[int]:
-    """Split `total` in proportion to exact weights. No share ever shrinks as `total` grows."""
+    """Split `total` in proportion to exact weights. No share ever shrinks as `total` grows.
+
+    The result depends on the proportions alone: 3 and 1 give what 3/4 and 1/4 give.
+    """
     scale = math.lcm(*(weight.denominator for weight in weights))
     return Interleave([int(weight * scale) for weight in weights], key=None).counts(total)

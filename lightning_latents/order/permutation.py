@@ -28,7 +28,8 @@ def permute(indices: Ints, size: int, key: int | Keys) -> Ints:
     # The network permutes a slightly larger rectangle. Walking on until a value is in range keeps it a bijection.
     outside = np.flatnonzero(values >= np.uint64(size))
     while outside.size:
-        values[outside] = _feistel(values[outside], size, key if isinstance(key, int) else key[outside])
+        their_key = key if isinstance(key, int) else key[outside]
+        values[outside] = _feistel(values[outside], size, their_key)
         outside = outside[values[outside] >= np.uint64(size)]
     return values.view(np.int64)
 
@@ -41,11 +42,13 @@ def _round_keys(key: int) -> tuple[np.uint64, ...]:
 def _feistel(values: Keys, size: int, key: int | Keys) -> Keys:
     """Treat a value as a cell of a near-square rectangle, and add a hash of each coordinate to the other in turn."""
     side = math.isqrt(size - 1) + 1
-    width, height = np.uint64(side), np.uint64(-(-size // side))
+    width = np.uint64(side)
+    height = np.uint64(-(-size // side))
     left = values // width
     right = values - left * width
     for round_number in range(_ROUNDS):
-        mixed = right + (_round_keys(key)[round_number] if isinstance(key, int) else hash_arrays(key, round_number))
+        round_key = _round_keys(key)[round_number] if isinstance(key, int) else hash_arrays(key, round_number)
+        mixed = right + round_key
         mixed *= _FIRST_MULTIPLIER
         mixed ^= mixed >> _HALF
         mixed *= _SECOND_MULTIPLIER

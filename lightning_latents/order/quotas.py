@@ -18,13 +18,27 @@ def lanes_by_bucket(state: State) -> dict[str, list[int]]:
 
 
 def grouping(recipe: Recipe, layout: Layout) -> tuple[int, bool]:
-    return (0, False) if recipe.settings.bucket_by is None else (layout.global_batch_size, layout.drop_last)
+    """The part of the layout that the order depends on. See `State.grouping`."""
+    if recipe.settings.bucket_by is None:
+        return 0, False
+    return layout.global_batch_size, layout.drop_last
 
 
 def first_state(recipe: Recipe, layout: Layout, keys: tuple[int, ...] | None = None) -> State:
+    """The start of a run. By default each source's key is its place in the list."""
     keys = keys or tuple(range(len(recipe.sources)))
-    lanes = tuple(LaneState(keys[lane.source], lane.bucket, lane.rows, 0, 0, 0) for lane in recipe.lanes)
-    state = State(recipe.settings, recipe.sources, keys, max(keys) + 1, lanes, 0, 0, 0, grouping(recipe, layout))
+    lanes = [LaneState(keys[lane.source], lane.bucket, lane.rows, start=0, quota=0, count=0) for lane in recipe.lanes]
+    state = State(
+        settings=recipe.settings,
+        sources=recipe.sources,
+        keys=keys,
+        next_key=max(keys) + 1,
+        lanes=tuple(lanes),
+        epoch=0,
+        position=0,
+        clock=0,
+        grouping=grouping(recipe, layout),
+    )
     return new_stretch(state, recipe, layout)
 
 
@@ -32,12 +46,13 @@ def new_stretch(state: State, recipe: Recipe, layout: Layout) -> State:
     """Share out what remains of the epoch afresh, from each lane's count."""
     state = replace(state, grouping=grouping(recipe, layout))
     if recipe.is_single_pass:
-        clock, quotas = 0, [_rest_of_pass(lane, state.position) for lane in state.lanes]
+        clock = 0
+        quotas = [_rest_of_pass(lane, state.position) for lane in state.lanes]
     else:
         clock = _ticks(state, max(recipe.epoch_size - state.position, 0))
-        quotas = _dealt(state, clock)
-    lanes = tuple(replace(lane, start=lane.count, quota=quota) for lane, quota in zip(state.lanes, quotas, strict=True))
-    return replace(state, lanes=lanes, clock=clock)
+        quotas = _items_until(state, clock)
+    lanes = [replace(lane, start=lane.count, quota=quota) for lane, quota in zip(state.lanes, quotas, strict=True)]
+    return replace(state, lanes=tuple(lanes), clock=clock)
 
 
 def at_epoch(state: State, epoch: int, recipe: Recipe, layout: Layout) -> State:
@@ -46,49 +61,72 @@ def at_epoch(state: State, epoch: int, recipe: Recipe, layout: Layout) -> State:
         state = replace(first_state(recipe, layout, state.keys), next_key=state.next_key)
     if epoch == state.epoch:
         return state
-    skipped = epoch - state.epoch - 1
+    skipped_epochs = epoch - state.epoch - 1
     if recipe.is_single_pass:
-        clock, advances, quotas = 0, [skipped * lane.rows for lane in state.lanes], [lane.rows for lane in state.lanes]
+        clock = 0
+        skipped_items = [skipped_epochs * lane.rows for lane in state.lanes]
+        quotas = [lane.rows for lane in state.lanes]
     else:
         ticks = _ticks(state, recipe.epoch_size)
-        clock = state.clock + (skipped + 1) * ticks
-        now, opening, closing = (_dealt(state, time) for time in (state.clock, clock - ticks, clock))
-        advances = [later - earlier for earlier, later in zip(now, opening, strict=True)]
-        quotas = [later - earlier for earlier, later in zip(opening, closing, strict=True)]
-    lanes = []
-    for lane, advance, quota in zip(state.lanes, advances, quotas, strict=True):
-        start = lane.start + lane.quota + advance
-        open_pass = lane.open_pass if lane.open_pass and start < lane.open_pass.end else None
-        lanes.append(replace(lane, start=start, quota=quota, count=start, open_pass=open_pass))
+        opening = state.clock + skipped_epochs * ticks
+        clock = opening + ticks
+        skipped_items = _items_between(state, state.clock, opening)
+        quotas = _items_between(state, opening, clock)
+    lanes = map(_next_stretch, state.lanes, skipped_items, quotas)
     return replace(state, lanes=tuple(lanes), epoch=epoch, position=0, clock=clock)
 
 
+def _next_stretch(lane: LaneState, skipped_items: int, quota: int) -> LaneState:
+    start = lane.start + lane.quota + skipped_items
+    is_pass_open = lane.open_pass is not None and start < lane.open_pass.end
+    return replace(lane, start=start, quota=quota, count=start, open_pass=lane.open_pass if is_pass_open else None)
+
+
 def _rest_of_pass(lane: LaneState, position: int) -> int:
-    is_new = lane.count == 0
-    ended_in_this_epoch = position > 0 and not is_new and (lane.count > lane.start or lane.quota == 0)
-    return -lane.count % lane.rows or (0 if ended_in_this_epoch else lane.rows)
+    """What a lane has left of an epoch that is one pass."""
+    left = -lane.count % lane.rows
+    if left:
+        return left
+    # The lane stands between two passes: either its pass of this epoch has ended, or it has not begun.
+    has_had_its_turn = lane.count > lane.start or lane.quota == 0
+    has_ended = position > 0 and lane.count > 0 and has_had_its_turn
+    return 0 if has_ended else lane.rows
 
 
 def _ticks(state: State, rows: int) -> int:
-    """Weights deal rows. With buckets they deal whole steps, which keeps every epoch the same length."""
+    """How far so many rows move the clock. With buckets it counts steps, which keeps every epoch the same length."""
     global_batch_size, drop_last = state.grouping
     if not global_batch_size:
         return rows
     return rows // global_batch_size if drop_last else -(-rows // global_batch_size)
 
 
-def _dealt(state: State, clock: int) -> list[int]:
-    """Each lane's items since the clock started. Quotas are differences of these, so tiny weights add up."""
+def _items_between(state: State, earlier: int, later: int) -> list[int]:
+    """Each lane's items between two times of the clock. As differences of totals, they let a tiny weight add up."""
+    pairs = zip(_items_until(state, earlier), _items_until(state, later), strict=True)
+    return [after - before for before, after in pairs]
+
+
+def _items_until(state: State, clock: int) -> list[int]:
+    """Each lane's items since the clock started: the ticks are shared among the buckets, then within each."""
+    weights = _lane_weights(state)
+    buckets = list(lanes_by_bucket(state).values())
+    bucket_weights = [sum((weights[number] for number in numbers), Fraction()) for numbers in buckets]
+    rows_per_tick = state.grouping[0] or 1
+    items = [0] * len(state.lanes)
+    for numbers, ticks in zip(buckets, deal(clock, bucket_weights), strict=True):
+        shares = deal(ticks * rows_per_tick, [weights[number] for number in numbers])
+        for number, share in zip(numbers, shares, strict=True):
+            items[number] = share
+    return items
+
+
+def _lane_weights(state: State) -> list[Fraction]:
+    """A source's weight is split among its lanes by their rows. Without weights, every row counts the same."""
     sources = dict(zip(state.keys, state.sources, strict=True))
-
-    def weight(number: int) -> Fraction:
-        lane = state.lanes[number]
+    weights = []
+    for lane in state.lanes:
         source = sources[lane.source]
-        return Fraction(lane.rows) if source.weight is None else source.weight * lane.rows / source.rows
-
-    buckets = {tuple(numbers): [weight(number) for number in numbers] for numbers in lanes_by_bucket(state).values()}
-    shares = deal(clock, [sum(weights, Fraction()) for weights in buckets.values()])
-    dealt: dict[int, int] = {}
-    for (numbers, weights), share in zip(buckets.items(), shares, strict=True):
-        dealt.update(zip(numbers, deal(share * (state.grouping[0] or 1), weights), strict=True))
-    return [dealt[number] for number in range(len(state.lanes))]
+        per_row = Fraction(1) if source.weight is None else source.weight / source.rows
+        weights.append(per_row * lane.rows)
+    return weights

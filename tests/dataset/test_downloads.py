@@ -5,6 +5,7 @@ import warnings
 import pytest
 
 from lightning_latents import Join, LatentLoader, LatentsError
+from lightning_latents.cli import main
 from tests.dataset.helpers import FIXTURES, opened, written
 
 SCANS = {
@@ -28,6 +29,16 @@ def remote(tmp_path):
 def test_a_scan_of_remote_shards_says_so_and_points_to_a_joined_table(remote, setting):
     with pytest.warns(UserWarning, match=rf"{setting}.* reads 'labels'.* every shard \(3\).* joined table"):
         SCANS[setting](remote)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_packed_column_serves_a_filter_buckets_and_a_key_with_no_download(remote, tmp_path):
+    main(["pack", str(FIXTURES / "safetensors_shards"), str(tmp_path / "table"), "--fields", "labels"])
+    small = Join(tmp_path / "table", fields={"y": "labels"})
+    scores = written(tmp_path / "scores.csv", "y,score\n" + "".join(f"{1059 - i},{i}\n" for i in range(60)))
+    dataset = remote(join=[small, Join(scores, key="y")], where="y > 1056")
+    batches = list(LatentLoader(dataset, batch_size=1, bucket_by="y", mode="eval"))
+    assert [(int(batch["labels"]), int(batch["score"])) for batch in batches] == [(1057, 2), (1058, 1), (1059, 0)]
 
 
 def test_a_scan_that_would_not_stay_in_the_cache_is_refused(remote):

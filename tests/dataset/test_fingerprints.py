@@ -3,14 +3,14 @@ import shutil
 import numpy as np
 import pytest
 
-from lightning_latents.dataset.dataset import opened_sources
+from lightning_latents import LatentLoader
 from tests.dataset.helpers import FIXTURES, kept, opened, stacked, written
 
 SHARDS = FIXTURES / "safetensors_shards"
 
 
 def fingerprint(path, **arguments):
-    return opened_sources(opened(path, **arguments))[0].fingerprint
+    return LatentLoader(opened(path, **arguments), batch_size=1).state_dict()["sources"][0]["fingerprint"]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from lightning_latents import Field, LatentLoader, LatentsError
-from lightning_latents.dataset.select import selection as select
 from tests.dataset.helpers import FIXTURES, caption, kept, opened, stacked, written
 from tests.support.ranks import run_ranks
 
@@ -93,17 +92,19 @@ def test_where_reaches_nested_leaves_and_json_members():
     assert kept(FIXTURES / "mds_uint8", where="int(label) >= 1058") == [58, 59]
 
 
-def test_a_filter_is_computed_once_and_changing_it_rewrites_nothing(tmp_path, monkeypatch):
-    folder, scans, scan = stacked(tmp_path / "data", x=np.arange(10_000)), [], select.scan
+def lists_in(cache):
+    """The cached lists of rows. One that was written again has another inode."""
+    return {(path, path.stat().st_ino) for path in cache.glob("**/rows/*") if path.stat().st_size > 200}
+
+
+def test_a_filter_is_computed_once_and_changing_it_rewrites_nothing(tmp_path):
+    folder = stacked(tmp_path / "data", x=np.arange(10_000))
     before = (folder / "x.npy").stat()
-    monkeypatch.setattr(select, "scan", lambda *arguments: scans.append(1) or scan(*arguments))
-    assert [len(opened(folder, where=where)) for where in ("x >= 10", "x >= 10", "x < 5", "x >= 10")] == [
-        9990,
-        9990,
-        5,
-        9990,
-    ]
-    assert len(scans) == 2
+    lists = set()
+    for where, rows in [("x >= 10", 9990), ("x >= 10", 9990), ("x < 5", 5), ("x >= 10", 9990)]:
+        assert len(opened(folder, where=where, cache_dir=tmp_path / "cache")) == rows
+        lists |= lists_in(tmp_path / "cache")
+    assert len(lists) == 2
     assert os.listdir(folder) == ["x.npy"]
     assert (folder / "x.npy").stat().st_mtime_ns == before.st_mtime_ns
 
@@ -120,15 +121,14 @@ def test_a_cached_filter_notices_changed_data_lists_and_tables(tmp_path):
         assert kept(folder, join=tmp_path / "y.csv", where="y == 1") == rows
 
 
-def open_and_count_scans(folder):
-    scans, scan = [], select.scan
-    select.scan = lambda *arguments: scans.append(1) or scan(*arguments)
-    return len(opened(folder, where="x % 3 == 0")), len(scans)
+def open_and_find_lists(folder, cache):
+    return len(opened(folder, where="x % 3 == 0", cache_dir=cache)), lists_in(cache)
 
 
-def test_one_rank_of_a_node_computes_the_filter(tmp_path):
-    results = run_ranks(open_and_count_scans, 3, stacked(tmp_path, x=np.arange(300_000)))
-    assert sorted(results) == [(100_000, 0), (100_000, 0), (100_000, 1)]
+def test_the_ranks_of_a_node_share_one_list_of_rows(tmp_path):
+    results = run_ranks(open_and_find_lists, 3, stacked(tmp_path / "data", x=np.arange(300_000)), tmp_path / "cache")
+    (cached,) = lists_in(tmp_path / "cache")
+    assert results == [(100_000, {cached})] * 3
 
 
 def test_ranks_get_equal_batch_counts_when_a_filter_empties_most_of_a_shard():

@@ -24,7 +24,8 @@ def announce_scan(setting: str, source: Source, table: Table, names: Sequence[st
     in_shards = [name for name in names if not is_joined(table, name)]
     if not remote or not in_shards:
         return
-    count = int(np.count_nonzero(np.diff(selection.count_below(table.shard_ends), prepend=0)))
+    selected_in_each = np.diff(selection.count_below(table.shard_ends), prepend=0)
+    count = int(np.count_nonzero(selected_in_each))
     if count < 2:
         return
     total = int(np.count_nonzero(table.shard_rows))
@@ -35,8 +36,8 @@ def announce_scan(setting: str, source: Source, table: Table, names: Sequence[st
         f"{size:,} bytes, before the first batch."
     )
     way_out = (
-        "Keep such columns in a small joined table, under names of their own: Join(table, fields={new_name: column}). "
-        "`lightning-latents pack --fields` can write one."
+        "Keep such columns in a small joined table, Join(table, fields={new_name: column}), and use the new name here. "
+        "`lightning-latents pack PATH TABLE --fields COLUMN` writes such a table."
     )
     if source.cache_limit is not None and size > int(source.cache_limit):
         raise LatentsError(f"{problem} That is over cache_limit, {source.cache_limit:,} bytes. {way_out}")

@@ -42,7 +42,14 @@ _ARITHMETIC: _Operators = {
     ast.Mod: np.remainder,
     ast.Pow: np.float_power,
 }
-_FUNCTIONS = {"abs": 1, "float": 1, "int": 1, "len": 1, "max": 2, "min": 2, "size": 1}
+_FUNCTIONS = {"abs": 1, "float": 1, "int": 1, "len": 1, "max": 2, "min": 2, "size": 1}  # with their argument counts
+_ON_NUMBERS: Mapping[str, Callable[..., Any]] = {
+    "abs": np.abs,
+    "float": np.float64,
+    "int": np.trunc,
+    "max": np.maximum,
+    "min": np.minimum,
+}
 _METHODS = {"startswith": str.startswith, "endswith": str.endswith}
 
 
@@ -61,8 +68,11 @@ class Reference:
 
 
 class Expression:
+    """A parsed `where`. `names` are the stored fields that it reads."""
+
     def __init__(self, text: str, fields: Mapping[str, StoredField]) -> None:
-        self.text, self._fields = text, fields
+        self.text = text
+        self._fields = fields
         self._references: dict[str, Reference] = {}
         try:
             # Fields may be named `class` or `views.0`, so each gets a plain name before Python sees it.
@@ -76,7 +86,8 @@ class Expression:
 
     def evaluate(self, read: Callable[[Reference], Scalars], size: Callable[[str], Array]) -> Array:
         """True for the rows that pass."""
-        self._read, self._size = read, size
+        self._read = read
+        self._size = size
         try:
             with np.errstate(all="ignore"):
                 return self._truth(self._tree)
@@ -86,7 +97,9 @@ class Expression:
             raise self._error("has a number that does not fit 64 bits, or is not real") from error
 
     def _rename(self, match: re.Match[str]) -> str:
-        name, call = match["name"], "(" if match["call"] else ""
+        """What stands for one token in the text that Python parses."""
+        name = match["name"]
+        call = "(" if match["call"] else ""
         if match["space"]:
             return " "  # Text pasted from a web page has no-break spaces.
         if match["literal"] or (name and name.partition("[")[0] in _KEYWORDS):
@@ -98,22 +111,26 @@ class Expression:
             name, _, method = name.rpartition(".")
             if not name:
                 return match[0]
+        name = _dotted_name(name, match["quoted"])
         alias = f"_{len(self._references)}"
-        name = match["quoted"].replace("``", "`") if name is None else name.replace("[", ".").replace("]", "")
         self._references[alias] = self._reference(name)
         return f" {alias}.{method}{call}" if call else f" {alias}"
 
     def _reference(self, name: str) -> Reference:
+        """The longest start of a dotted name that is a stored field, and the members that follow it."""
         parts = name.split(".")
         for length in range(len(parts), 0, -1):
-            field = self._fields.get(".".join(parts[:length]))
-            is_element = length == len(parts) - 1 and parts[-1].isdecimal()
-            if field and (length == len(parts) or field.kind == "object" or (field.kind == "array" and is_element)):
-                return Reference(".".join(parts[:length]), tuple(parts[length:]))
-            if field and field.kind == "array" and all(map(str.isdecimal, parts[length:])):
-                raise self._error(
-                    f"gives {'.'.join(parts[:length])!r} several indices. Give one, which counts through all axes"
-                )
+            start = ".".join(parts[:length])
+            members = tuple(parts[length:])
+            if start not in self._fields:
+                continue
+            kind = self._fields[start].kind
+            if not members or kind == "object":
+                return Reference(start, members)
+            if kind == "array" and all(map(str.isdecimal, members)):
+                if len(members) > 1:
+                    raise self._error(f"gives {start!r} several indices. Give one, which counts through all axes")
+                return Reference(start, members)
         raise self._error(
             f"names {name!r}, which is not a stored field. {suggest(name, self._fields)} "
             "Quote text, and put a name with spaces or signs in `backticks`"
@@ -129,32 +146,40 @@ class Expression:
             case ast.Compare(left, ops, rights):
                 return np.asarray(reduce(np.logical_and, map(self._compare, [left, *rights], ops, rights)))
         value = self._value(node)
+        missing = self._missing(node)
         # Masks are often stored as 0 and 1.
-        if _is_text(value) or not np.isin(np.where(self._missing(node), 0, value), (0, 1)).all():
+        if _is_text(value) or not np.isin(np.where(missing, 0, value), (0, 1)).all():
             raise self._error(f"uses {self._show(node)} as true or false. Compare it with a value")
-        return np.asarray((value != 0) & ~self._missing(node))
+        return np.asarray((value != 0) & ~missing)
 
     def _compare(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Array:
         """Any comparison with a missing value is false."""
         if isinstance(right, ast.Constant) and right.value is None:
-            if not isinstance(op, ast.Is | ast.IsNot | ast.Eq | ast.NotEq):
-                raise self._error("orders by None. Write `is None` or `is not None`")
-            value = self._value(left)
-            absent = self._missing(left) | (_is_text(value) and value == "")
-            return np.asarray(absent if isinstance(op, ast.Is | ast.Eq) else ~absent)
+            return self._compare_with_none(left, op)
         present = ~(self._missing(left) | self._missing(right))
         if not present.any():
             return present
         value = self._value(left)
         if isinstance(op, ast.In | ast.NotIn):
-            return np.asarray((self._contains(left, value, right) != isinstance(op, ast.NotIn)) & present)
+            is_in = self._contains(left, value, right)
+            return np.asarray((is_in if isinstance(op, ast.In) else ~is_in) & present)
         if type(op) not in _COMPARISONS:
             raise self._error("uses `is`, which is only for None. Compare with ==")
-        return np.asarray(_COMPARISONS[type(op)](value, self._alike(left, value, right)) & present)
+        other = self._alike(left, value, right)
+        return np.asarray(_COMPARISONS[type(op)](value, other) & present)
+
+    def _compare_with_none(self, node: ast.expr, op: ast.cmpop) -> Array:
+        """An empty text counts as None, since a table cannot tell the two apart."""
+        if not isinstance(op, ast.Is | ast.IsNot | ast.Eq | ast.NotEq):
+            raise self._error("orders by None. Write `is None` or `is not None`")
+        value = self._value(node)
+        absent = self._missing(node) | (_is_text(value) and value == "")
+        return np.asarray(absent if isinstance(op, ast.Is | ast.Eq) else ~absent)
 
     def _contains(self, left: ast.expr, value: Any, right: ast.expr) -> Array:
         if not isinstance(right, ast.List | ast.Tuple | ast.Set):
-            if not _is_text(value) or not _is_text(text := self._value(right)):
+            text = self._value(right)
+            if not _is_text(value) or not _is_text(text):
                 raise self._error(f"looks in {self._show(right)}. `in` takes a list such as [1, 2], or two texts")
             return np.asarray(np.frompyfunc(operator.contains, 2, 1)(text, value), bool)
         options = [self._alike(left, value, option) for option in right.elts]
@@ -167,6 +192,7 @@ class Expression:
         return np.isin(value, np.array(options, dtype if dtype.kind == "f" else None))
 
     def _alike(self, left: ast.expr, value: Any, right: ast.expr) -> Any:
+        """The value of `right`, which must be text if `value`, that of `left`, is text."""
         other = self._value(right)
         if _is_text(value) != _is_text(other):
             text, number = (left, right) if _is_text(value) else (right, left)
@@ -209,27 +235,35 @@ class Expression:
             return self._size(self._references[first.id].name)
         if function == "len":
             return np.asarray(np.frompyfunc(len, 1, 1)(self._text(first)), np.int64)
-        if function in ("int", "float") and _is_text(text := self._value(first)):
-            try:
-                return np.asarray(text, object).astype(np.int64 if function == "int" else np.float64)
-            except ValueError as error:
-                raise self._error(f"cannot convert {self._show(first)} ({error}). Mend that value") from error
-        compute = {"abs": np.abs, "float": np.float64, "int": np.trunc, "max": np.maximum, "min": np.minimum}
-        return compute[function](*map(self._number, (first, *others)))  # type: ignore[operator]
+        if function in ("int", "float"):
+            return self._convert(function, first)
+        return _ON_NUMBERS[function](*map(self._number, (first, *others)))
+
+    def _convert(self, function: str, node: ast.expr) -> Any:
+        """`int()` or `float()`, of a number or a text."""
+        value = self._value(node)
+        if not _is_text(value):
+            return _ON_NUMBERS[function](_widened(value))
+        try:
+            return np.asarray(value, object).astype(np.int64 if function == "int" else np.float64)
+        except ValueError as error:
+            raise self._error(
+                f"cannot convert {self._show(node)} ({error}). Mend that value, or leave its row out with exclude="
+            ) from error
 
     def _number(self, node: ast.expr) -> Array:
-        """In 64 bits, so that `height * width` does not overflow its stored type."""
         value = self._value(node)
         if _is_text(value):
             raise self._error(f"computes with the text {self._show(node)}. Convert it with int() or float()")
-        number = np.asarray(value, np.int64 if isinstance(value, int) else None)
-        return number.astype({"f": np.float64, "b": np.int64}.get(number.dtype.kind, number.dtype))
+        return _widened(value)
 
     def _text(self, node: ast.expr) -> Any:
         value = self._value(node)
-        if not _is_text(value) and not self._missing(node).all():
+        if _is_text(value):
+            return value
+        if not self._missing(node).all():
             raise self._error(f"needs text, but {self._show(node)} is a number")
-        return value if _is_text(value) else np.full(np.shape(value), "", object)
+        return np.full(np.shape(value), "", object)
 
     def _missing(self, node: ast.AST) -> Array:
         masks = (self._read(self._references[alias]).missing for alias in self._operands(node))
@@ -247,11 +281,27 @@ class Expression:
                     yield from self._operands(child)
 
     def _show(self, node: ast.expr) -> str:
+        """A part of the filter, with the names that the user wrote."""
         names = {alias: ".".join([found.name, *found.members]) for alias, found in self._references.items()}
-        return repr(re.sub(r"\b_\d+\b", lambda match: names.get(match[0], match[0]), ast.unparse(node)))[:80]
+        text = re.sub(r"\b_\d+\b", lambda match: names.get(match[0], match[0]), ast.unparse(node))
+        return repr(text)[:80]
 
     def _error(self, problem: str) -> LatentsError:
         return LatentsError(f"where={self.text!r:.200} {problem}.")
+
+
+def _dotted_name(name: str | None, quoted: str) -> str:
+    """`box[3]` is `box.3`. A name in backticks is taken as it stands."""
+    if name is None:
+        return quoted.replace("``", "`")
+    return name.replace("[", ".").replace("]", "")
+
+
+def _widened(value: Any) -> Array:
+    """In 64 bits, so that `height * width` does not overflow its stored type."""
+    number = np.asarray(value, np.int64 if isinstance(value, int) else None)
+    wide_types = {"f": np.float64, "b": np.int64}
+    return number.astype(wide_types.get(number.dtype.kind, number.dtype))
 
 
 def _is_text(value: Any) -> bool:

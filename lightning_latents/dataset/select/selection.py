@@ -33,7 +33,8 @@ def select_rows(source: Source, table: Table, where: Expression | None) -> Kept:
     if where is None:
         return kept
     listed = f"{table.rows} {kept.selection.count} {kept.checksum}"
-    key = f"{_VERSION} where {where.text!a} {listed} {identity(table, where.names) if where.names else ''}"
+    values = identity(table, where.names) if where.names else ""
+    key = f"{_VERSION} where {where.text!a} {listed} {values}"
 
     def passing() -> Iterator[Ints]:
         announce_scan(f"where={where.text!r:.200}", source, table, where.names, kept.selection)
@@ -53,11 +54,13 @@ def _passing(where: Expression, table: Table, rows: Ints, located: Mapping[str, 
 
 
 def _listed(source: Source, table: Table) -> Kept:
+    """The rows that `rows` and `exclude` keep."""
     if source.rows is None and source.exclude is None:
         return keep_all(table.rows)
     left_out = np.empty(0, np.int64) if source.exclude is None else listed_rows(source, "exclude", table)
     if source.rows is None:
-        rows, kept = left_out, keep_all_but(table.rows, left_out)
+        rows = left_out
+        kept = keep_all_but(table.rows, left_out)
     else:
         rows = np.setdiff1d(listed_rows(source, "rows", table), left_out, assume_unique=True)
         kept = keep_listed(rows)
