@@ -123,7 +123,8 @@ class _Labeller:
         if not isinstance(values, Cells):
             if self._type.kind != "text":
                 raise LatentsError(
-                    f"bucket_by={self.name!r} holds {self._type} values. Declare its dtype= and shape= or cast=."
+                    f"bucket_by={self.name!r} holds {self._type} values, which have no shape. Declare the field in "
+                    "fields=: raw bytes with Field(dtype=), and other values with Field(cast=)."
                 )
             texts, which = np.unique(values, return_inverse=True)
             return texts.tolist(), which

@@ -2,33 +2,41 @@
 
 import copy
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
+from lightning_latents.arrays import Ints
 from lightning_latents.config import Source, Sources, as_sources
 from lightning_latents.dataset.batch.chunk import Batch, Chunk, batch_rows
+from lightning_latents.dataset.digests import take_digests
 from lightning_latents.dataset.fields.reader import SourceReader
 from lightning_latents.dataset.fields.schema import FieldSchema, settle_outputs
 from lightning_latents.dataset.select.downloads import stored_bytes
 from lightning_latents.dataset.source import OpenSource, open_source
-from lightning_latents.errors import LatentsError
+from lightning_latents.dataset.split.hold_out import record_held_out, split_sources
+from lightning_latents.errors import LatentsError, examples, printable, warn
 from lightning_latents.order.groups import groups
-from lightning_latents.order.hashing import Stream, hash_int
-from lightning_latents.order.selection import Rest, Selection, Share
+from lightning_latents.order.records import HeldOut, Split
+from lightning_latents.order.selection import Selection
 from lightning_latents.storage.files.fileset import FileSet
 from lightning_latents.storage.memory.page_hints import available_memory
 from lightning_latents.storage.remote.ranges import probing
 
 # The rest is for the model, the workers and other files.
 _SHARE_OF_MEMORY = 0.8
+_SHOWN_SOURCES = 4
+_SHOWN_FIELDS = 8
 
 
 class LatentDataset(Dataset[Batch]):
-    """The selected rows of the sources, end to end, as dicts. It also works in a stock `DataLoader`.
+    """The selected rows of one or several sources, end to end.
+
+    `dataset[0]` is a row, as a dict of its fields, and `dataset[:10]` is a batch, as a loader gives it. The dataset
+    also works in a stock `DataLoader`, which ignores the sources' weights.
 
     Args:
         sources: A path, a `Source`, a mapping of its arguments, or a sequence of these.
@@ -40,56 +48,104 @@ class LatentDataset(Dataset[Batch]):
         with probing():
             self._readers = [SourceReader(open_source(source)) for source in configs]
             self._outputs = settle_outputs(self._readers)
-        _choose_read_ahead([reader.source for reader in self._readers])
+            self._digests = [take_digests(reader.source, reader.sample) for reader in self._readers]
+        self._held_out: list[HeldOut | None] = [None] * len(configs)
+        self._warnings: set[str] = set()  # those given so far; both sides of a split share it
+        _choose_read_ahead(opened_sources(self))
         release_maps(self)
 
     @property
     def schema(self) -> dict[str, FieldSchema]:
         """Each field's `dtype` and the `shape` of a row."""
-        return {key: value for name, output in self._outputs.items() for key, value in output.schema(name).items()}
+        schema: dict[str, FieldSchema] = {}
+        for name, output in self._outputs.items():
+            schema |= output.schema(name)
+        return schema
 
     def __len__(self) -> int:
-        return sum(reader.source.selection.count for reader in self._readers)
+        return sum(source.selection.count for source in opened_sources(self))
 
-    def __getitem__(self, index: int) -> Batch:
-        return self.__getitems__([index])[0]
+    def __getitem__(self, index: int | slice) -> Batch:
+        if isinstance(index, slice):
+            indices = np.arange(*index.indices(len(self)))
+            return self._read(indices) if len(indices) else {name: [] for name in self.schema}
+        if get_worker_info() is not None:
+            self._warn_of_ignored_weights()
+        return batch_rows(self._read(self._checked([index])))[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Batch]:
-        places, count = np.array([operator.index(index) for index in indices], np.int64), len(self)
-        if not len(places):
-            return []
-        if (outside := (places < -count) | (places >= count)).any():
-            raise IndexError(f"Index {places[outside][0]} is out of range for {count} rows.")
-        places %= count
-        starts = np.cumsum([0, *(reader.source.selection.count for reader in self._readers)])
-        sources, rows = np.searchsorted(starts, places, side="right") - 1, np.empty_like(places)
-        for source, members in groups(sources):
-            rows[members] = self._readers[source].source.selection.rows(places[members] - starts[source])
-        return batch_rows(Chunk(self._readers, self._outputs, sources, rows, None).batch(0, len(rows)))
+        """Many rows in one read. A stock `DataLoader` calls this."""
+        self._warn_of_ignored_weights()
+        return batch_rows(self._read(self._checked(indices))) if len(indices) else []
 
     def __repr__(self) -> str:
-        return f"LatentDataset({[reader.source.name for reader in self._readers]}, rows={len(self)})"
+        names = examples([source.name for source in opened_sources(self)], _SHOWN_SOURCES)
+        fields = [f"{name}: {_describe_field(field)}" for name, field in self.schema.items()]
+        if len(fields) > _SHOWN_FIELDS:
+            fields[_SHOWN_FIELDS:] = [f"and {len(fields) - _SHOWN_FIELDS} more"]
+        return printable(f"LatentDataset([{names}], rows={len(self)}, fields={{{', '.join(fields)}}})")
+
+    def _checked(self, indices: Sequence[int]) -> Ints:
+        """The same places, all counted from the start."""
+        places = np.array([operator.index(index) for index in indices], np.int64)
+        count = len(self)
+        outside = places[(places < -count) | (places >= count)]
+        if len(outside):
+            raise IndexError(f"Index {outside[0]} is out of range for {count} rows.")
+        return places % count
+
+    def _read(self, indices: Ints) -> Batch:
+        selections = [source.selection for source in opened_sources(self)]
+        starts = np.cumsum([0, *(selection.count for selection in selections)])
+        sources = np.searchsorted(starts, indices, side="right") - 1
+        rows = np.empty_like(indices)
+        for source, members in groups(sources):
+            rows[members] = selections[source].rows(indices[members] - starts[source])
+        return Chunk(self._readers, self._outputs, sources, rows, None).batch(0, len(rows))
+
+    def _warn_of_ignored_weights(self) -> None:
+        if len(self._readers) == 1 or self._readers[0].source.config.weight is None:
+            return
+        worker = get_worker_info()
+        if worker is None or worker.id == 0:
+            warn_once(
+                self,
+                "The sources of this LatentDataset have weights, but a stock DataLoader ignores them and serves each "
+                "row once an epoch. Use a LatentLoader to mix by weight, or remove the weights if that is meant.",
+            )
 
 
 def opened_sources(dataset: LatentDataset) -> list[OpenSource]:
     return [reader.source for reader in dataset._readers]
 
 
+def file_sets(sources: Sequence[OpenSource]) -> list[FileSet]:
+    """The files that the rows of these sources are read from."""
+    return [files for source in sources for files in source.table.file_sets()]
+
+
 def release_maps(dataset: LatentDataset) -> None:
-    for files in _file_sets(opened_sources(dataset)):
+    for files in file_sets(opened_sources(dataset)):
         files.release()
+
+
+def warn_once(dataset: LatentDataset, message: str) -> None:
+    if message not in dataset._warnings:
+        dataset._warnings.add(message)
+        warn(message)
 
 
 def hold_out(dataset: LatentDataset, fraction: float, seed: int) -> tuple[LatentDataset, LatentDataset]:
     """Split every source into rows to train on and rows held out. Both keep the whole dataset's schema."""
-    key = hash_int(Stream.HOLD_OUT, seed)
+    split = Split(fraction, seed)
     sources = opened_sources(dataset)
-    rest = [Rest(source.selection, fraction, key) for source in sources]
-    held = [Share(source.selection, fraction, key) for source in sources]
-    if not all(selection.count for selection in rest) or not any(selection.count for selection in held):
-        counts = {source.name: source.selection.count for source in sources}
-        raise LatentsError(f"val_fraction={fraction} leaves no rows on one side of {counts}. Change the fraction.")
-    return _with_selections(dataset, rest), _with_selections(dataset, held)
+    training_rows, held_rows = split_sources(sources, split)
+    training = _with_selections(dataset, training_rows)
+    training._held_out = [
+        record_held_out(source, digests, split, held, len(sources))
+        for source, digests, held in zip(sources, dataset._digests, held_rows, strict=True)
+    ]
+    return training, _with_selections(dataset, held_rows)
 
 
 def _with_selections(dataset: LatentDataset, selections: Sequence[Selection]) -> LatentDataset:
@@ -108,15 +164,19 @@ def check_weights(sources: Sequence[Source]) -> None:
         raise LatentsError("Every source has weight 0. Give at least one a weight above 0.")
 
 
-def _file_sets(sources: Sequence[OpenSource]) -> Iterator[FileSet]:
-    for source in sources:
-        yield from source.table.file_sets()
-
-
 def _choose_read_ahead(sources: Sequence[OpenSource]) -> None:
-    fits = stored_bytes(_file_sets(sources)) <= _SHARE_OF_MEMORY * available_memory()
+    """Data that does not fit in memory is read row by row, since the pages around a row would be dropped unused."""
+    fits = stored_bytes(file_sets(sources)) <= _SHARE_OF_MEMORY * available_memory()
     for source in sources:
-        for file_set in source.table.file_sets():
-            file_set.request_rows = (
-                not fits if source.config.read_ahead == "auto" else source.config.read_ahead == "rows"
-            )
+        setting = source.config.read_ahead
+        for files in source.table.file_sets():
+            files.request_rows = setting == "rows" or (setting == "auto" and not fits)
+
+
+def _describe_field(field: FieldSchema) -> str:
+    """As in `float16[4, 32, 32]`, with `?` for a size that differs between rows."""
+    dtype = getattr(field.dtype, "__name__", str(field.dtype).removeprefix("torch."))
+    if not field.shape:
+        return dtype
+    sizes = ["?" if size is None else str(size) for size in field.shape]
+    return f"{dtype}[{', '.join(sizes)}]"

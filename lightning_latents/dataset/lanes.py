@@ -1,6 +1,7 @@
 """A dataset as the order sees it, and the way back from the order's draws to stored rows."""
 
 from collections import defaultdict
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
@@ -8,13 +9,18 @@ import numpy as np
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Choice
 from lightning_latents.dataset.batch.chunk import Chunk
-from lightning_latents.dataset.buckets import find_buckets
-from lightning_latents.dataset.dataset import LatentDataset, release_maps
+from lightning_latents.dataset.buckets import SourceBuckets, find_buckets, holds_sizes
+from lightning_latents.dataset.dataset import LatentDataset, file_sets, opened_sources, release_maps, warn_once
+from lightning_latents.dataset.digests import digest_texts
+from lightning_latents.dataset.fields.reader import SourceReader
 from lightning_latents.dataset.fields.schema import stack_within_buckets
+from lightning_latents.dataset.split.leaks import TodaysSource, refuse_leaks
 from lightning_latents.formats.base import spread
+from lightning_latents.order.changes import weight_shares
 from lightning_latents.order.groups import groups
 from lightning_latents.order.recipe import Lane, Recipe, Settings, SourceFacts
 from lightning_latents.order.selection import AllRows, Selection
+from lightning_latents.order.state import State
 from lightning_latents.storage.files.fileset import FileSet
 from lightning_latents.storage.remote.ranges import probing
 
@@ -22,71 +28,144 @@ _SAMPLED_BUCKETS = 64
 _SAMPLED_ROWS = 32
 
 
+class IfKnown(str):
+    """A fact that a rank may lack, such as one that only local files tell. Ranks that have it must agree on it."""
+
+
 class Lanes:
+    """A dataset cut into lanes, each the rows of one source in one bucket. It is all that a loader knows of the data.
+
+    `recipe` describes the lanes to the order. `stored_rows` turns the order's draws into rows of the `sources`, and
+    `chunk` finds those rows in their files.
+    """
+
     def __init__(self, dataset: LatentDataset, settings: Settings) -> None:
-        self.readers, self.outputs = dataset._readers, dataset._outputs
-        self.sources = [reader.source for reader in self.readers]
+        self.sources = opened_sources(dataset)
+        self.readers = dataset._readers
+        self.outputs = dataset._outputs
+
+        buckets = [_source_buckets(reader, settings.bucket_by) for reader in self.readers]
+        lanes = []
         self._selections: list[Selection] = []
-        lanes, facts = [], []
-        bucket_files: list[FileSet] = []
-        for number, reader in enumerate(self.readers):
-            source, weight = reader.source, reader.source.config.weight
-            exact_weight = None if weight is None else Fraction(str(weight))
-            facts.append(SourceFacts(source.name, source.selection.count, source.fingerprint, exact_weight))
-            buckets: dict[str, Selection] = {"": source.selection} if source.selection.count else {}
-            if settings.bucket_by is not None:
-                found = find_buckets(reader, settings.bucket_by)
-                buckets, bucket_files = found.rows, [*bucket_files, *found.files]
-            for label, selection in buckets.items():
-                lanes.append(Lane(number, label, selection.count, selection.count_below(source.table.shard_ends)))
-                self._selections.append(selection)
+        for number, source in enumerate(self.sources):
+            for label, rows in buckets[number].rows.items():
+                lanes.append(Lane(number, label, rows.count, rows.count_below(source.table.shard_ends)))
+                self._selections.append(rows)
+        facts = [_source_facts(dataset, number, found) for number, found in enumerate(buckets)]
         self.recipe = Recipe(tuple(facts), tuple(lanes), settings)
         self._selects_all = all(isinstance(selection, AllRows) for selection in self._selections)
-        self._sources = np.array([lane.source for lane in lanes])
+        self._lane_sources = np.array([lane.source for lane in lanes])
+
         if settings.bucket_by is not None:
             with probing():
+                self._warn_of_sizes(dataset, settings.bucket_by)
                 self.outputs = stack_within_buckets(self.outputs, self.readers, self._bucket_samples())
         self.row_bytes = max(sum(output.row_bytes for output in self.outputs.values()), 1)
         release_maps(dataset)
-        for files in bucket_files:
-            files.release()
+        for found in buckets:
+            for files in found.files:
+                files.release()
 
     @property
     def has_choices(self) -> bool:
-        return any(isinstance(field, Choice) for reader in self.readers for field in reader.source.fields.values())
+        return any(isinstance(field, Choice) for source in self.sources for field in source.fields.values())
 
     def file_sets(self) -> list[FileSet]:
         """The files that the rows of all sources are read from."""
-        return [files for source in self.sources for files in source.table.file_sets()]
+        return file_sets(self.sources)
 
     def stored_rows(self, lanes: Ints, indices: Ints) -> tuple[Ints, Ints]:
         """The source and the stored row of each draw."""
         if self._selects_all:
-            return self._sources[lanes], indices
+            return self._lane_sources[lanes], indices
         rows = np.empty_like(indices)
         for lane, members in groups(lanes):
             rows[members] = self._selections[lane].rows(indices[members])
-        return self._sources[lanes], rows
+        return self._lane_sources[lanes], rows
 
     def dataset_indices(self, sources: Ints, rows: Ints) -> Ints:
         """The index of each row in the `LatentDataset`."""
         starts = np.cumsum([0, *(source.rows for source in self.recipe.sources)])
         indices = np.empty_like(rows)
         for source, members in groups(sources):
-            indices[members] = starts[source] + self.readers[source].source.selection.count_below(rows[members])
+            indices[members] = starts[source] + self.sources[source].selection.count_below(rows[members])
         return indices
 
     def chunk(self, sources: Ints, rows: Ints, seeds: Ints | None) -> Chunk:
         return Chunk(self.readers, self.outputs, sources, rows, seeds)
 
     def describe(self, source: int, row: int) -> str:
-        return self.readers[source].source.describe(row)
+        return self.sources[source].describe(row)
+
+    def facts(self) -> dict[str, object]:
+        """What all ranks must agree on about the sources. Names and paths may differ between nodes."""
+        shares = weight_shares(self.recipe.sources)
+        facts: dict[str, object] = {}
+        for number, source in enumerate(self.recipe.sources):
+            content = source.content
+            assert content is not None
+            digests = sorted([*content.fields.values(), *content.joined.values()])
+            facts[f"source {number} rows"] = source.rows
+            facts[f"source {number} fingerprint"] = digest_texts([content.selection, *digests])
+            facts[f"source {number} weight"] = None if shares is None else shares[number]
+            if content.buckets is not None:
+                facts[f"source {number} rows in each bucket"] = content.buckets
+            for shards, order in content.shard_orders.items():
+                facts[f"source {number} order of the shards {shards}"] = IfKnown(order)
+        lanes = [ascii((lane.source, lane.bucket, lane.rows)) for lane in self.recipe.lanes]
+        if self.recipe.settings.bucket_by is not None:
+            facts["buckets"] = digest_texts(lanes)
+        return facts
+
+    def check_resume(self, saved: State) -> None:
+        """Raise if going on from `saved` would train on rows that its run held out for validation."""
+        today = [
+            TodaysSource(reader.source, facts, reader.sample, self.row_bytes)
+            for reader, facts in zip(self.readers, self.recipe.sources, strict=True)
+        ]
+        refuse_leaks(saved.sources, today)
+
+    def _warn_of_sizes(self, dataset: LatentDataset, name: str) -> None:
+        labels = {lane.bucket for lane in self.recipe.lanes}
+        if len(labels) > 1 or not holds_sizes(self.readers[self.recipe.lanes[0].source], name):
+            return
+        uneven = [other for other, output in self.outputs.items() if output.type.cast and not output.stacked]
+        warn_once(
+            dataset,
+            f"bucket_by={name!r} goes by the shape of that field, which is the same in all rows, and not by the "
+            f"numbers in it. So there is one bucket, and batches mix all values of {name!r}. To batch by size, name "
+            f"the field whose shape differs, as in bucket_by={next(iter(uneven), 'latent')!r}, or a field with one "
+            "value for each size, such as a joined column of texts like '512x768'. If one bucket is meant, remove "
+            "bucket_by.",
+        )
 
     def _bucket_samples(self) -> list[list[tuple[int, Ints]]]:
         """The first rows of the largest buckets, which are the likeliest to show two shapes in one bucket."""
+        lanes = self.recipe.lanes
         samples: dict[str, list[tuple[int, Ints]]] = defaultdict(list)
-        for lane, selection in sorted(zip(self.recipe.lanes, self._selections, strict=True), key=lambda x: -x[0].rows):
+        for number in sorted(range(len(lanes)), key=lambda number: -lanes[number].rows):
+            lane = lanes[number]
             if lane.bucket in samples or len(samples) < _SAMPLED_BUCKETS:
                 indices = np.array(spread(min(lane.rows, 8 * _SAMPLED_ROWS), _SAMPLED_ROWS))
-                samples[lane.bucket].append((lane.source, selection.rows(indices)))
+                samples[lane.bucket].append((lane.source, self._selections[number].rows(indices)))
         return list(samples.values())
+
+
+def _source_buckets(reader: SourceReader, bucket_by: str | None) -> SourceBuckets:
+    if bucket_by is not None:
+        return find_buckets(reader, bucket_by)
+    selection = reader.source.selection
+    return SourceBuckets({"": selection} if selection.count else {})
+
+
+def _source_facts(dataset: LatentDataset, number: int, buckets: SourceBuckets) -> SourceFacts:
+    source = dataset._readers[number].source
+    weight = source.config.weight
+    return SourceFacts(
+        name=source.name,
+        rows=source.selection.count,
+        fingerprint=source.fingerprint,
+        weight=None if weight is None else Fraction(str(weight)),
+        content=replace(dataset._digests[number].content, selection=source.selection_digest, buckets=buckets.digest),
+        held_out=dataset._held_out[number],
+    )

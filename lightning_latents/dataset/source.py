@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+from collections.abc import Sized
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -14,36 +16,43 @@ from lightning_latents.dataset.join.joined import join_tables
 from lightning_latents.dataset.provenance import check_provenance
 from lightning_latents.dataset.select.expression import Expression
 from lightning_latents.dataset.select.pieces import in_pieces
-from lightning_latents.dataset.select.row_lists import MOST_IN_MEMORY, keep_all
+from lightning_latents.dataset.select.row_lists import MOST_IN_MEMORY, Kept, keep_all
 from lightning_latents.dataset.select.selection import select_rows
 from lightning_latents.dataset.views import View
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.base import Table
 from lightning_latents.formats.detect import open_table
 from lightning_latents.formats.tables.text_table import TextTable
-from lightning_latents.order.hashing import Stream, hash_int
-from lightning_latents.order.selection import Selection, Share
+from lightning_latents.order.hashing import digest
+from lightning_latents.order.selection import Selection, subsampled
 
 _FINGERPRINTED_ROWS = 65_536
 
 
 @dataclass(frozen=True)
 class OpenSource:
+    """A source whose files have been found and whose rows have been chosen."""
+
     config: Source  # without long lists in `rows` and `exclude`, which each worker would get a copy of
     name: str
     table: Table
-    selection: Selection
-    content: bytes  # a digest of the row count, a sample of what is stored, and the rows that lists and filters keep
     fields: Fields  # by output name, with every stored name spelt out
+    kept: Kept  # by `rows`, `exclude` and `where`
+    selection: Selection  # what `subsample` and `val_fraction` leave of `kept`
+    # Digests of the row count and of a sample of what is stored: alone, and with `kept`.
+    stored_digest: bytes
+    kept_digest: bytes
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
-        """Covers the content and the selected rows, and not the path, the times, `fields` or `join`."""
-        digest = hashlib.blake2b(self.content + self.selection.count.to_bytes(8, "little"), digest_size=8)
-        count, most = self.selection.count, _FINGERPRINTED_ROWS
-        indices = np.arange(count) if count <= most else np.arange(most) * (count - 1) // (most - 1)
-        digest.update(self.selection.rows(indices).astype("<i8").tobytes())
-        return digest.hexdigest()
+        """All that a state of version 1 knows a source by. It ignores the path, the times, `fields` and `join`."""
+        return fingerprint_of(self.kept_digest, self.selection)
+
+    @cached_property
+    def selection_digest(self) -> str:
+        """Covers which rows take part, and nothing of what they hold."""
+        numbers = f"{self.table.rows} {self.kept.checksum} {self.selection.count}"
+        return digest([numbers.encode(), _some_rows(self.selection)])
 
     def describe(self, row: int) -> str:
         return f"row {row} of source {self.name!r} ({self.table.file_of(row)})"
@@ -74,32 +83,50 @@ def open_source(source: Source, *, check_values: bool = True) -> OpenSource:
         missing = MissingValues(main, {name: name for name in stored_names(fields) if name in main.fields})
         for rows in in_pieces(kept.selection) if missing.watched else ():
             missing.check(np.unique(rows // parts))
-    selection = kept.selection
-    if source.subsample is not None and selection.count:
-        selection = Share(selection, source.subsample, hash_int(Stream.SUBSAMPLE))
+    selection = subsampled(kept.selection, source.subsample)
     if not selection.count:
         raise LatentsError(
             f"Source {name!r} ({table.label}) has {table.rows:,} rows, and none is selected. "
             "Loosen where, rows, exclude or subsample."
         )
 
-    digest = hashlib.blake2b(table.rows.to_bytes(8, "little"), digest_size=16)
+    stored_digest, kept_digest = _content_digests(table, kept)
+    if kept.files:
+        table = View(table, kept.files)
+    return OpenSource(_without_long_lists(source), name, table, fields, kept, selection, stored_digest, kept_digest)
+
+
+def fingerprint_of(content_digest: bytes, selection: Selection) -> str:
+    """The fingerprint of version 1. Saved states hold it, so it may never change."""
+    counted = content_digest + selection.count.to_bytes(8, "little")
+    return hashlib.blake2b(counted + _some_rows(selection), digest_size=8).hexdigest()
+
+
+def _some_rows(selection: Selection) -> bytes:
+    if selection.count <= _FINGERPRINTED_ROWS:
+        indices = np.arange(selection.count)
+    else:
+        indices = np.arange(_FINGERPRINTED_ROWS) * (selection.count - 1) // (_FINGERPRINTED_ROWS - 1)
+    return selection.rows(indices).astype("<i8").tobytes()
+
+
+def _content_digests(table: Table, kept: Kept) -> tuple[bytes, bytes]:
+    content = hashlib.blake2b(table.rows.to_bytes(8, "little"), digest_size=16)
     for piece in table.sample():
-        digest.update(piece)
+        content.update(piece)
+    stored_digest = content.digest()
     if kept.checksum != keep_all(table.rows).checksum:
-        digest.update(kept.checksum.to_bytes(8, "little"))
-    table = View(table, kept.files) if kept.files else table
-    return OpenSource(_without_long_lists(source), name, table, selection, digest.digest(), fields)
+        content.update(kept.checksum.to_bytes(8, "little"))
+    return stored_digest, content.digest()
 
 
 def _without_long_lists(source: Source) -> Source:
-    def short(rows: object) -> bool:
-        return rows is None or isinstance(rows, str | os.PathLike | range) or len(rows) <= MOST_IN_MEMORY  # type: ignore[arg-type]
+    if _is_long_list(source.rows):
+        source = replace(source, rows=None)
+    if _is_long_list(source.exclude):
+        source = replace(source, exclude=None)
+    return source
 
-    if short(source.rows) and short(source.exclude):
-        return source
-    return replace(
-        source,
-        rows=source.rows if short(source.rows) else None,
-        exclude=source.exclude if short(source.exclude) else None,
-    )
+
+def _is_long_list(rows: object) -> bool:
+    return isinstance(rows, Sized) and not isinstance(rows, str | range) and len(rows) > MOST_IN_MEMORY

@@ -5,18 +5,25 @@ from fractions import Fraction
 
 from lightning_latents.arrays import Ints
 from lightning_latents.config import BlockShuffle
+from lightning_latents.order.records import Content, HeldOut
 
 
 @dataclass(frozen=True)
 class SourceFacts:
+    """What a state records of a source, to know it again. A state of version 1 has no `content` and no `held_out`."""
+
     name: str
     rows: int
     fingerprint: str
     weight: Fraction | None = None
+    content: Content | None = None
+    held_out: HeldOut | None = None
 
 
 @dataclass(frozen=True)
 class Lane:
+    """The rows of one source in one bucket."""
+
     source: int  # the place in `Recipe.sources`
     bucket: str
     rows: int
@@ -35,6 +42,8 @@ class Settings:
 
 @dataclass(frozen=True)
 class Recipe:
+    """All that decides the order of a run, apart from the layout."""
+
     sources: tuple[SourceFacts, ...]
     lanes: tuple[Lane, ...]
     settings: Settings

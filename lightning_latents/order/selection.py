@@ -5,12 +5,15 @@ from fractions import Fraction
 
 import numpy as np
 
-from lightning_latents.arrays import Ints
-from lightning_latents.order.hashing import below, hash_arrays
+from lightning_latents.arrays import Ints, Mask
+from lightning_latents.order.hashing import Stream, below, hash_arrays, hash_int
 from lightning_latents.order.interleave import scaled_divmod
+from lightning_latents.order.records import Split
 
 
 class Selection(ABC):
+    """Some of a table's rows, `count` in all."""
+
     count: int
 
     @abstractmethod
@@ -19,12 +22,19 @@ class Selection(ABC):
 
     def count_below(self, rows: Ints) -> Ints:
         """How many selected rows lie before each of these stored rows."""
-        low, high = np.zeros_like(rows), np.full_like(rows, self.count)
+        low = np.zeros_like(rows)
+        high = np.full_like(rows, self.count)
         for _ in range(self.count.bit_length()):
             middle = (low + high) // 2
             is_below = (middle < self.count) & (self.rows(np.minimum(middle, self.count - 1)) < rows)
-            low, high = np.where(is_below, middle + 1, low), np.where(is_below, high, middle)
+            low = np.where(is_below, middle + 1, low)
+            high = np.where(is_below, high, middle)
         return low
+
+    def contains(self, rows: Ints) -> Mask:
+        """Whether each of these stored rows is selected. The selection must not be empty."""
+        indices = np.minimum(self.count_below(rows), self.count - 1)
+        return np.asarray(self.rows(indices) == rows)
 
 
 class AllRows(Selection):
@@ -55,15 +65,20 @@ class _Strata(Selection):
 
     def __init__(self, parent: Selection, fraction: float, key: int) -> None:
         ratio = max(Fraction(str(fraction)).limit_denominator(10**12), Fraction(1, 10**12))
-        self._parent, self._key = parent, key
-        self._picks, self._per = ratio.numerator, ratio.denominator
+        self._parent = parent
+        self._key = key
+        # There are so many `_picks` among every `_per` rows.
+        self._picks = ratio.numerator
+        self._per = ratio.denominator
         # The last stratum may be cut short, and its pick may lie beyond the end.
         last = max((parent.count * self._picks - 1) // self._per, 0)
-        self._picked = last + int(self._pick(np.array([last]))[0] < parent.count)
+        has_last_pick = self._pick(np.array([last]))[0] < parent.count
+        self._picked = last + int(has_last_pick)
 
     def _pick(self, strata: Ints) -> Ints:
-        starts = scaled_divmod(strata, self._per, 0, self._picks)[0]
-        ends = scaled_divmod(strata + 1, self._per, 0, self._picks)[0]
+        """The parent's index that is picked from each stratum."""
+        starts, _ = scaled_divmod(strata, self._per, 0, self._picks)
+        ends, _ = scaled_divmod(strata + 1, self._per, 0, self._picks)
         return starts + below(hash_arrays(self._key, strata), ends - starts)
 
 
@@ -86,17 +101,32 @@ class Rest(_Strata):
         self.count = parent.count - self._picked
 
     def rows(self, indices: Ints) -> Ints:
-        strata = scaled_divmod(indices, self._picks, self._picks - 1, self._per - self._picks)[0]
-        places = indices + strata
-        return self._parent.rows(places + (places >= self._pick(strata)))
+        strata, _ = scaled_divmod(indices, self._picks, self._picks - 1, self._per - self._picks)
+        places = indices + strata  # each earlier stratum has given up one row
+        is_past_pick = places >= self._pick(strata)
+        return self._parent.rows(places + is_past_pick)
 
 
 class Run(Selection):
     """The parent's indices from `start` up to `stop`, as far as it has them."""
 
     def __init__(self, parent: Selection, start: int, stop: int) -> None:
-        self._parent, self._start = parent, max(start, 0)
+        self._parent = parent
+        self._start = max(start, 0)
         self.count = max(min(stop, parent.count) - self._start, 0)
 
     def rows(self, indices: Ints) -> Ints:
         return self._parent.rows(indices + self._start)
+
+
+def subsampled(rows: Selection, fraction: float | None) -> Selection:
+    """What `subsample` keeps of these rows."""
+    if fraction is None or not rows.count:
+        return rows
+    return Share(rows, fraction, hash_int(Stream.SUBSAMPLE))
+
+
+def split_rows(rows: Selection, split: Split) -> tuple[Selection, Selection]:
+    """The rows to train on, and those that are held out."""
+    key = hash_int(Stream.HOLD_OUT, split.seed)
+    return Rest(rows, split.fraction, key), Share(rows, split.fraction, key)

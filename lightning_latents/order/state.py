@@ -6,11 +6,15 @@ from fractions import Fraction
 from typing import Any
 
 from lightning_latents.config import BlockShuffle, as_shuffle
-from lightning_latents.config.values import whole
+from lightning_latents.config.values import number, whole
 from lightning_latents.errors import LatentsError
 from lightning_latents.order.recipe import Settings, SourceFacts
+from lightning_latents.order.records import Content, HeldOut, Landmark, Split
 
-VERSION = 1
+# Version 2 only adds keys, and each of them may be absent. So one reader serves both versions.
+VERSION = 2
+
+_Saved = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class OpenPass:
 
 @dataclass(frozen=True)
 class LaneState:
-    """The current stretch interleaves items `start..start + quota` of each lane. `count` is the next item."""
+    """How far a lane has come. The current stretch serves its items `start..start + quota`; `count` is the next."""
 
     source: int  # the source's key
     bucket: str
@@ -37,111 +41,200 @@ class LaneState:
 
 @dataclass(frozen=True)
 class State:
-    """`sources`, `keys` and `lanes` are in the order of the recipe that the state was made or resumed for."""
+    """A place in a run, with the data and the settings that it is a place in.
+
+    `sources`, `keys` and `lanes` are in the order of the recipe that the state was made or resumed for.
+    """
 
     settings: Settings
     sources: tuple[SourceFacts, ...]
-    keys: tuple[int, ...]
+    keys: tuple[int, ...]  # a number for each source, which stays with it when others come and go
     next_key: int
     lanes: tuple[LaneState, ...]
     epoch: int
     position: int
-    # What the weights have dealt, up to the end of this epoch, since they last changed: rows, or with buckets steps.
+    # The rows (with buckets, steps) that are shared out by weight from the start of the stretch to the epoch's end.
     clock: int
     # With buckets the order depends on the global batch size and on drop_last. Without them, (0, False).
     grouping: tuple[int, bool]
 
     def to_dict(self) -> dict[str, Any]:
         """Only int, str, bool, list and dict, so that it loads with `weights_only=True`."""
-        return {
-            "version": VERSION,
-            "epoch": self.epoch,
-            "position": self.position,
-            "seed": self.settings.seed,
-            "shuffle": _dump_shuffle(self.settings.shuffle),
-            **_present(epoch_size=self.settings.epoch_size, bucket_by=self.settings.bucket_by),
-            "clock": self.clock,
-            "grouping": list(self.grouping),
-            "next_key": self.next_key,
-            "sources": [
-                _present(key=key, **{**asdict(source), "weight": None if source.weight is None else str(source.weight)})
-                for key, source in zip(self.keys, self.sources, strict=True)
-            ],
-            "lanes": [
-                _present(**{**asdict(lane), "open_pass": _dump_open_pass(lane.open_pass)}) for lane in self.lanes
-            ],
-        }
+        return _present(
+            version=VERSION,
+            epoch=self.epoch,
+            position=self.position,
+            seed=self.settings.seed,
+            shuffle=_dump_shuffle(self.settings.shuffle),
+            epoch_size=self.settings.epoch_size,
+            bucket_by=self.settings.bucket_by,
+            clock=self.clock,
+            grouping=list(self.grouping),
+            next_key=self.next_key,
+            sources=[_dump_source(key, source) for key, source in zip(self.keys, self.sources, strict=True)],
+            lanes=[_dump_lane(lane) for lane in self.lanes],
+        )
 
     @classmethod
     def from_dict(cls, saved: object) -> "State":
         if not isinstance(saved, Mapping) or "version" not in saved:
             raise LatentsError("This is not the state of a LatentLoader. Pass what its state_dict() returned.")
-        if saved["version"] != VERSION:
+        if saved["version"] not in range(1, VERSION + 1):
             raise LatentsError(
                 f"The saved data state has version {saved['version']!r}, but this release reads up to {VERSION}. "
                 "Upgrade lightning-latents."
             )
         try:
-            return _load(saved)
+            return _load_state(saved)
         except (LatentsError, KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             raise LatentsError(
                 f"The saved data state is damaged ({error!r}). Resume from another checkpoint."
             ) from error
 
 
-def _load(saved: Mapping[str, Any]) -> State:
-    def count(values: Mapping[str, Any], name: str) -> int:
-        return whole(name, values[name], 0)
-
-    sources = tuple(
-        SourceFacts(
-            item["name"],
-            count(item, "rows"),
-            item["fingerprint"],
-            Fraction(item["weight"]) if "weight" in item else None,
-        )
-        for item in saved["sources"]
-    )
-    keys = tuple(count(item, "key") for item in saved["sources"])
-    lanes = tuple(
-        LaneState(
-            count(item, "source"),
-            item["bucket"],
-            **{name: count(item, name) for name in ("rows", "start", "quota", "count")},
-            open_pass=_load_open_pass(item.get("open_pass")),
-        )
-        for item in saved["lanes"]
-    )
+def _load_state(saved: _Saved) -> State:
+    keys = tuple(_count(source, "key") for source in saved["sources"])
+    lanes = tuple(map(_load_lane, saved["lanes"]))
     if not lanes or {lane.source for lane in lanes} != set(keys) or len(set(keys)) != len(keys):
         raise ValueError("its lanes do not match its sources")
-    if not all(lane.start <= lane.count <= lane.start + lane.quota for lane in lanes):
-        raise ValueError("a lane's count lies outside its quota")
-    seed = whole("seed", saved["seed"], None)
+    settings = Settings(
+        seed=whole("seed", saved["seed"], None),
+        shuffle=as_shuffle(saved["shuffle"]),
+        epoch_size=saved.get("epoch_size"),
+        bucket_by=saved.get("bucket_by"),
+    )
     global_batch_size, drop_last = saved["grouping"]
     return State(
-        Settings(seed, as_shuffle(saved["shuffle"]), saved.get("epoch_size"), saved.get("bucket_by")),
-        sources,
-        keys,
-        count(saved, "next_key"),
-        lanes,
-        count(saved, "epoch"),
-        count(saved, "position"),
-        count(saved, "clock"),
-        (global_batch_size, drop_last),
+        settings=settings,
+        sources=tuple(map(_load_source, saved["sources"])),
+        keys=keys,
+        next_key=_count(saved, "next_key"),
+        lanes=lanes,
+        epoch=_count(saved, "epoch"),
+        position=_count(saved, "position"),
+        clock=_count(saved, "clock"),
+        grouping=(global_batch_size, drop_last),
     )
 
 
-def _present(**values: object) -> dict[str, object]:
-    return {name: value for name, value in values.items() if value is not None}
+def _dump_source(key: int, source: SourceFacts) -> dict[str, Any]:
+    return _present(
+        key=key,
+        name=source.name,
+        rows=source.rows,
+        fingerprint=source.fingerprint,
+        weight=None if source.weight is None else str(source.weight),
+        content=source.content and _dump_content(source.content),
+        held_out=source.held_out and _dump_held_out(source.held_out),
+    )
+
+
+def _load_source(saved: _Saved) -> SourceFacts:
+    return SourceFacts(
+        name=saved["name"],
+        rows=_count(saved, "rows"),
+        fingerprint=saved["fingerprint"],
+        weight=Fraction(saved["weight"]) if "weight" in saved else None,
+        content=_load_content(saved["content"]) if "content" in saved else None,
+        held_out=_load_held_out(saved["held_out"]) if "held_out" in saved else None,
+    )
+
+
+def _dump_content(content: Content) -> dict[str, Any]:
+    return _present(
+        selection=content.selection,
+        fields=dict(content.fields),
+        joined=dict(content.joined) or None,
+        shard_orders=dict(content.shard_orders) or None,
+        buckets=content.buckets,
+    )
+
+
+def _load_content(saved: _Saved) -> Content:
+    return Content(
+        selection=saved["selection"],
+        fields=dict(saved["fields"]),
+        joined=dict(saved.get("joined", {})),
+        shard_orders=dict(saved.get("shard_orders", {})),
+        buckets=saved.get("buckets"),
+    )
+
+
+def _dump_held_out(held_out: HeldOut) -> dict[str, Any]:
+    return _present(
+        fraction=str(held_out.split.fraction),
+        seed=held_out.split.seed,
+        subsample=None if held_out.subsample is None else str(held_out.subsample),
+        stored_rows=held_out.stored_rows,
+        kept_rows=held_out.kept_rows,
+        kept_checksum=held_out.kept_checksum,
+        examples=list(held_out.examples) or None,
+        rows={digest: row for row, digest in held_out.row_landmarks},
+        shards={digest: row for row, digest in held_out.shard_landmarks},
+    )
+
+
+def _load_held_out(saved: _Saved) -> HeldOut:
+    fraction = number("fraction", float(saved["fraction"]), at_most=1)
+    subsample = number("subsample", float(saved["subsample"]), at_most=1) if "subsample" in saved else None
+    return HeldOut(
+        split=Split(fraction, whole("seed", saved["seed"], None)),
+        subsample=subsample,
+        stored_rows=_count(saved, "stored_rows"),
+        kept_rows=_count(saved, "kept_rows"),
+        kept_checksum=saved["kept_checksum"],
+        examples=tuple(whole("examples", row, 0) for row in saved.get("examples", ())),
+        row_landmarks=_load_landmarks(saved["rows"]),
+        shard_landmarks=_load_landmarks(saved["shards"]),
+    )
+
+
+def _load_landmarks(saved: _Saved) -> tuple[Landmark, ...]:
+    return tuple(sorted((_count(saved, digest), digest) for digest in saved))
+
+
+def _dump_lane(lane: LaneState) -> dict[str, Any]:
+    return _present(
+        source=lane.source,
+        bucket=lane.bucket,
+        rows=lane.rows,
+        start=lane.start,
+        quota=lane.quota,
+        count=lane.count,
+        open_pass=lane.open_pass and _dump_open_pass(lane.open_pass),
+    )
+
+
+def _load_lane(saved: _Saved) -> LaneState:
+    lane = LaneState(
+        source=_count(saved, "source"),
+        bucket=saved["bucket"],
+        rows=_count(saved, "rows"),
+        start=_count(saved, "start"),
+        quota=_count(saved, "quota"),
+        count=_count(saved, "count"),
+        open_pass=_load_open_pass(saved["open_pass"]) if saved.get("open_pass") else None,
+    )
+    if not lane.start <= lane.count <= lane.start + lane.quota:
+        raise ValueError("a lane's count lies outside its quota")
+    return lane
+
+
+def _dump_open_pass(open_pass: OpenPass) -> dict[str, Any]:
+    return {"end": open_pass.end, "seed": open_pass.seed, "shuffle": _dump_shuffle(open_pass.shuffle)}
+
+
+def _load_open_pass(saved: _Saved) -> OpenPass:
+    return OpenPass(whole("end", saved["end"]), saved["seed"], as_shuffle(saved["shuffle"]))
 
 
 def _dump_shuffle(shuffle: BlockShuffle | bool) -> object:
     return shuffle if isinstance(shuffle, bool) else _present(**asdict(shuffle))
 
 
-def _dump_open_pass(open_pass: OpenPass | None) -> object:
-    return open_pass and {"end": open_pass.end, "seed": open_pass.seed, "shuffle": _dump_shuffle(open_pass.shuffle)}
+def _count(saved: _Saved, name: str) -> int:
+    return whole(name, saved[name], 0)
 
 
-def _load_open_pass(saved: Mapping[str, Any] | None) -> OpenPass | None:
-    return OpenPass(whole("end", saved["end"]), saved["seed"], as_shuffle(saved["shuffle"])) if saved else None
+def _present(**values: object) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

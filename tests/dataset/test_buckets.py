@@ -4,17 +4,38 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_latents import Choice, Field, LatentDataset, LatentLoader, LatentsError, Source
-from lightning_latents.dataset import buckets
-from lightning_latents.dataset.dataset import hold_out
+from lightning_latents import (
+    Choice,
+    Field,
+    LatentDataModule,
+    LatentDataset,
+    LatentLoader,
+    LatentsError,
+    LatentsWarning,
+    LatentWriter,
+    Source,
+)
 from tests.dataset.helpers import FIXTURES, opened, ramp, stacked, written
 
 VARLEN = FIXTURES / "litdata_varlen"
 
 
 def found(dataset, name):
-    rows = buckets.find_buckets(dataset._readers[0], name).rows
-    return {label: selection.rows(np.arange(selection.count)).tolist() for label, selection in rows.items()}
+    return buckets_of(LatentLoader(dataset, batch_size=len(dataset), bucket_by=name, drop_last=False, metadata=True))
+
+
+def buckets_of(loader):
+    """Each bucket's rows, by the label that the state gives it. A batch must be large enough for a whole bucket."""
+    buckets = {}
+    for batch in loader:
+        lanes = loader.state_dict()["lanes"]
+        served = [lane["bucket"] for lane in lanes if lane["count"] and lane["bucket"] not in buckets]
+        buckets[served[0]] = sorted(batch["_row"].tolist())
+    return buckets
+
+
+def cached(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.glob("**/buckets/*") if path.stat().st_size > 1000}
 
 
 def test_every_rank_gets_one_shape_in_a_step_with_mixtures_and_filters():
@@ -54,30 +75,66 @@ def test_a_joined_column_can_stand_for_the_shape(tmp_path):
         assert batch["text"].shape == (6, int(batch["label"][0]) % 5, 6)
 
 
-def test_buckets_are_found_once_per_node_and_workers_get_no_copy(tmp_path, monkeypatch):
+def test_buckets_are_found_once_per_node_and_workers_get_no_copy(tmp_path):
     sizes = np.random.default_rng(0).integers(0, 7, 30_000)
-    folder, scans, write = stacked(tmp_path, size=sizes), [], buckets._write_buckets
-    monkeypatch.setattr(buckets, "_write_buckets", lambda *arguments: scans.append(1) or write(*arguments))
+    source = Source(stacked(tmp_path / "data", size=sizes), cache_dir=tmp_path / "cache")
+    files = []
     for _ in range(2):
-        assert found(opened(folder), "size") == {str(n): np.flatnonzero(sizes == n).tolist() for n in range(7)}
-    assert len(scans) == 1
-    assert len(pickle.dumps(buckets.find_buckets(opened(folder)._readers[0], "size"))) < 5000
-
-    # The two sides of a split have lists of their own.
-    sides = [found(side, "size")["3"] for side in hold_out(opened(folder), 0.5, 0)]
-    assert sorted(sides[0] + sides[1]) == np.flatnonzero(sizes == 3).tolist()
+        assert found(opened(source), "size") == {str(n): np.flatnonzero(sizes == n).tolist() for n in range(7)}
+        files.append(cached(tmp_path / "cache"))
+    assert len(files[0]) == 1
+    assert files[0] == files[1]
+    assert len(pickle.dumps(LatentLoader(opened(source), batch_size=2, bucket_by="size"))) < 30_000
 
 
-def test_a_shape_that_the_format_fixes_needs_no_scan(monkeypatch):
-    monkeypatch.delattr(buckets, "_write_buckets")
-    assert found(opened(FIXTURES / "mds_ndarray"), "features") == {"1x4x4x4": list(range(60))}
+def test_the_two_sides_of_a_split_have_buckets_of_their_own(tmp_path):
+    folder = stacked(tmp_path, size=np.arange(10_000) % 7)
+    data = LatentDataModule(folder, val_fraction=0.5, batch_size=1000, bucket_by="size", drop_last=False, metadata=True)
+    batches = [*data.train_dataloader(), *data.val_dataloader()]
+    assert all(len(batch["size"].unique()) == 1 for batch in batches)
+    assert sorted(torch.cat([batch["_row"] for batch in batches]).tolist()) == list(range(10_000))
+
+
+def test_millions_of_rows_are_sorted_into_large_and_small_buckets(tmp_path):
+    sizes = np.zeros(4_300_000, np.uint8)
+    sizes[[7, 4_250_000]] = 2
+    sizes[[4_200_000, 9]] = 1
+    dataset = opened(stacked(tmp_path, size=sizes))
+    loader = LatentLoader(dataset, batch_size=1_000_000, bucket_by="size", mode="eval", metadata=True)
+    assert np.array_equal(torch.cat([batch["_row"] for batch in loader]), np.argsort(sizes, kind="stable"))
+
+
+def test_a_shape_that_the_format_fixes_needs_no_scan(tmp_path):
+    assert found(opened(FIXTURES / "mds_ndarray", cache_dir=tmp_path), "features") == {"1x4x4x4": list(range(60))}
+    assert not list(tmp_path.glob("**/buckets/*"))
+
+
+@pytest.mark.filterwarnings("error::lightning_latents.LatentsWarning")
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float32])
+def test_a_list_of_sizes_does_not_pass_for_a_shape_and_the_advice_works(tmp_path, dtype):
+    sizes = [(2, 4), (4, 2), (3, 3)] * 8
+    with LatentWriter(tmp_path / "data") as writer:
+        writer.write({"z": [torch.zeros(size) for size in sizes], "size": torch.tensor(sizes, dtype=dtype)})
+    table = written(tmp_path / "names.csv", "\n".join(["name", *(f"{height}x{width}" for height, width in sizes)]))
+    source = Source(tmp_path / "data", join=table)
+    with pytest.warns(LatentsWarning, match="there is one bucket.* bucket_by='z'") as warned:
+        LatentDataModule(source, val_fraction=0.25, batch_size=4, bucket_by="size").setup()
+    assert len(warned) == 1
+    for name in ("z", "name"):
+        for batch in LatentLoader(opened(source), batch_size=4, bucket_by=name):
+            assert batch["size"].tolist() == [list(batch["z"].shape[1:])] * 4
+
+
+def test_raw_bytes_can_be_buckets_once_their_dtype_is_declared():
+    dataset = opened(FIXTURES / "mds_bytes", fields={"latents_512": Field(dtype="float16")})
+    assert found(dataset, "latents_512")["0"] == list(range(3, 60, 7))
 
 
 def test_what_cannot_be_a_bucket_is_refused(tmp_path):
     folder = stacked(tmp_path, id=np.arange(10_001), a=np.zeros(10_001), b=np.ones(10_001))
     for dataset, name, message in [
         (opened(VARLEN), "latnet", "Did you mean 'latent'"),
-        (opened(FIXTURES / "mds_bytes"), "image_latents", "Declare its dtype="),
+        (opened(FIXTURES / "mds_bytes"), "image_latents", r"raw bytes with Field\(dtype=\)"),
         (opened(folder), "id", "over 10,000 buckets"),
         (opened(folder, fields={"x": Choice(["a", "b"])}), "x", "depend on the draw"),
     ]:

@@ -50,6 +50,17 @@ def test_new_weights_hold_from_the_checkpoint_on_and_no_source_starts_again():
     assert len(set(identities(rows_of(first + rest)))) == 240
 
 
+@given(st.lists(st.integers(1, 12), min_size=1, max_size=3), st.integers(0, 5), st.booleans())
+def test_weights_in_the_same_proportions_are_no_change_and_move_no_row(weights, cut, buckets):
+    sources = [{"x": 9, "y": 4} if buckets else 13] * len(weights)
+    unstopped = run(recipe(*sources, weights=weights), ALL_ROWS, 3)
+    for total in (sum(weights), 7, 0.01):
+        scaled = recipe(*sources, weights=[weight / total for weight in weights])
+        rest = run(scaled, ALL_ROWS, 3, unstopped[cut].state)
+        assert trained(rest) == trained(unstopped[cut + 1 :])
+        assert trained(run(scaled, ALL_ROWS, 3, rest[0].state)) == trained(rest[1:])
+
+
 def test_a_source_that_was_dropped_and_comes_back_is_new():
     state = run(recipe(6, 6), ALL_ROWS)[0].state
     state = run(recipe(6), ALL_ROWS, 2, state, "continue")[0].state
@@ -92,7 +103,7 @@ def test_a_damaged_foreign_or_newer_state_is_an_error():
     for _ in damaged(state):
         with pytest.raises(LatentsError):
             State.from_dict(state)
-    with pytest.raises(LatentsError, match=r"version 2, .* Upgrade"):
-        State.from_dict(state | {"version": 2})
+    with pytest.raises(LatentsError, match=r"version 3, .* Upgrade"):
+        State.from_dict(state | {"version": 3})
     with pytest.raises(LatentsError, match="not the state of a LatentLoader"):
         State.from_dict({"num_samples_yielded": 3})

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from lightning_latents import LatentDataModule, Source
+from tests.support.states import as_version_1
 from tests.trainer.judge import Judge, SaveAlways, fit
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -23,10 +24,11 @@ def run(*callbacks, ckpt=None):
     return json.loads(json.dumps(fit(data, *callbacks, model=Judge(1060), ckpt=ckpt, **flags).history))
 
 
-def test_an_entry_of_version_1_is_still_written_and_resumes_with_the_same_rows(tmp_path):
+def test_an_entry_of_version_1_is_a_part_of_todays_and_resumes_with_the_same_rows(tmp_path):
     pinned, saver = json.loads(PINNED.read_text()), SaveAlways(tmp_path, ["on_train_batch_end"])
     assert run(saver) == pinned["history"]
     checkpoint = torch.load(saver.paths[3])
-    assert checkpoint["lightning_latents"] == pinned["entry"]
+    entry = checkpoint["lightning_latents"]
+    assert entry | {"data": as_version_1(entry["data"])} == pinned["entry"]
     torch.save(checkpoint | {"lightning_latents": pinned["entry"]}, tmp_path / "pinned.ckpt")
     assert run(ckpt=tmp_path / "pinned.ckpt") == pinned["history"]

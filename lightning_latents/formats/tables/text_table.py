@@ -9,7 +9,7 @@ import numpy as np
 from lightning_latents.arrays import Ints
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.base import Cells, StoredField, Table, sample_files
+from lightning_latents.formats.base import Cells, FileSeries, StoredField, Table, sample_files
 from lightning_latents.formats.tables.saved_text import to_utf8
 from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.files.base import File
@@ -82,6 +82,9 @@ class TextTable(Table):
 
     def sample(self) -> Iterable[bytes]:
         return sample_files(self.origins)
+
+    def file_series(self, names: Sequence[str]) -> list[FileSeries]:
+        return [FileSeries(names, self.origins, (), ())]
 
 
 def _stored_field(column: dict[str, Any]) -> StoredField:

@@ -1,0 +1,67 @@
+"""Split opened sources into rows to train on and rows for validation."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lightning_latents.dataset.digests import Digests
+from lightning_latents.dataset.source import OpenSource
+from lightning_latents.dataset.split.overlap import refuse_overlap
+from lightning_latents.errors import LatentsError, examples, warn
+from lightning_latents.formats.base import spread
+from lightning_latents.order.records import HeldOut, Split
+from lightning_latents.order.selection import Selection, split_rows
+
+# A state lists so many held-out rows of a filtered source at most, and fewer for each where there are many sources.
+_MOST_EXAMPLES = 256
+_FEWEST_EXAMPLES = 8
+_EXAMPLES_IN_ALL = 2048
+
+
+def split_sources(sources: Sequence[OpenSource], split: Split) -> tuple[list[Selection], list[Selection]]:
+    """For each source the rows to train on, and the rows that are held out."""
+    sides = [split_rows(source.selection, split) for source in sources]
+    training = [rows for rows, _ in sides]
+    held = [rows for _, rows in sides]
+    if not all(rows.count for rows in training) or not any(rows.count for rows in held):
+        counts = {source.name: source.selection.count for source in sources}
+        raise LatentsError(
+            f"val_fraction={split.fraction} leaves no rows on one side of {counts}. Change the fraction, or give val= "
+            "in its place."
+        )
+    refuse_overlap(sources, training, held)
+    flattened = [source.name for source in sources if source.config.flatten]
+    if flattened:
+        warn(
+            f"val_fraction holds out single rows, so with flatten=True the sequences of {examples(flattened)} are "
+            "split: validation sees parts of sequences that are trained on. To hold out whole sequences, give val= "
+            "files of its own, or give train and val opposite filters on a field that each sequence has once, such as "
+            'where="id % 10 != 0" and where="id % 10 == 0".'
+        )
+    return training, held
+
+
+def record_held_out(source: OpenSource, digests: Digests, split: Split, held: Selection, sources: int) -> HeldOut:
+    """What a state needs in order to refuse a later run that would train on `held`. `sources` is their number."""
+    kept_rows = source.kept.selection.count
+    listed = 0
+    if kept_rows < source.table.rows:
+        listed = min(max(_EXAMPLES_IN_ALL // sources, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
+    return HeldOut(
+        split=split,
+        subsample=source.config.subsample,
+        stored_rows=source.table.rows,
+        kept_rows=kept_rows,
+        kept_checksum=f"{source.kept.checksum:016x}",
+        examples=tuple(held.rows(np.array(_example_indices(held.count, listed), np.int64)).tolist()),
+        row_landmarks=digests.row_landmarks,
+        shard_landmarks=digests.shard_landmarks,
+    )
+
+
+def _example_indices(count: int, most: int) -> list[int]:
+    """A row that comes or goes moves every pick after it, so the last picks tell the most."""
+    if not most:
+        return []
+    last = min(most // 2, count)
+    return [*spread(count - last, most // 2), *range(count - last, count)]

@@ -1,0 +1,194 @@
+"""Refuse a resume that would train on rows that the saved run held out for validation.
+
+`val_fraction` picks rows by their place among the selected ones, so one row more or less moves every pick after it.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from lightning_latents.arrays import Ints
+from lightning_latents.dataset.select.pieces import in_pieces
+from lightning_latents.dataset.select.row_lists import checksum_of
+from lightning_latents.dataset.source import OpenSource, fingerprint_of
+from lightning_latents.dataset.split.landmarks import LandmarkSearch
+from lightning_latents.errors import LatentsError, warn
+from lightning_latents.order.changes import is_same_data, match_sources
+from lightning_latents.order.recipe import SourceFacts
+from lightning_latents.order.records import HeldOut, Split
+from lightning_latents.order.selection import AllRows, ListedRows, Run, Selection, split_rows, subsampled
+
+# Each of today's changed sources is compared with so many changed ones of the state, those of its own name first.
+_MOST_COMPARED = 16
+
+_WAYS_OUT = (
+    "on_data_change does not allow this. Restore the rows, the filters, val_fraction and split_seed of the saved run. "
+    "To leave bad rows out, raise SkipRow for them in transform. To add data, give it as a source of its own. To give "
+    "up the old validation rows, start a new run from the checkpoint's weights alone."
+)
+
+
+@dataclass(frozen=True)
+class TodaysSource:
+    """A source of the run that resumes."""
+
+    opened: OpenSource
+    facts: SourceFacts
+    sample: Ints  # the rows that opening has read
+    row_bytes: int
+
+
+def refuse_leaks(saved: Sequence[SourceFacts], today: Sequence[TodaysSource]) -> None:
+    """Raise where a leak is shown or likely. Where the state cannot tell, warn."""
+    matches = match_sources(saved, [source.facts for source in today])
+    # Sources that overlap an unchanged one were refused when they were opened.
+    unchanged = {now: then for now, then in matches.items() if _is_unchanged(saved[then], today[now].facts)}
+    changed = sorted(set(range(len(saved))) - set(unchanged.values()))
+    suspects = [then for then in changed if saved[then].held_out or not saved[then].content]
+    doubts = []
+    for now, new in enumerate(today):
+        if now in unchanged or not suspects:
+            continue
+        search = LandmarkSearch(new.opened, new.sample, new.row_bytes)
+        forerunners = [then for then in suspects if then == matches.get(now) or saved[then].name == new.facts.name]
+        for then in list(dict.fromkeys([*forerunners, *suspects]))[:_MOST_COMPARED]:
+            if saved[then].content:
+                doubts.append(_check(saved[then], new, search, then in forerunners))
+            else:
+                doubts.append(_check_version_1(saved[then], new, then in forerunners))
+    doubt = next(filter(None, doubts), None)
+    if doubt:
+        warn(
+            f"{doubt} If rows were only added or removed at its end, or it holds other data altogether, validation is "
+            "sound. If not, rows that val_fraction held out may now be trained on. To be sure, restore the source as "
+            "it was, and give new data as a source of its own, under another name."
+        )
+
+
+def _is_unchanged(old: SourceFacts, new: SourceFacts) -> bool:
+    return old.rows == new.rows and is_same_data(old, new)
+
+
+def _check(old: SourceFacts, new: TodaysSource, search: LandmarkSearch, is_forerunner: bool) -> str | None:
+    """Raise, or return what is in doubt. `is_forerunner` says that `new` seems to stand in the place of `old`."""
+    held_out = old.held_out
+    assert held_out is not None
+    assert old.content is not None
+    assert new.facts.content is not None
+    has_same_size = held_out.stored_rows == new.opened.table.rows
+    if is_forerunner and old.content.is_reordered(new.facts.content):
+        raise _leak(new, "has its shards in another order, which moves them")
+
+    sightings = search.find(held_out, old.content.fields)
+    shifts = sightings.shifts
+    is_sure = bool(shifts) and not sightings.is_any_lost
+    shares_a_field = bool(set(old.content.fields.values()) & set(new.facts.content.fields.values()))
+    if has_same_size and (shares_a_field or is_forerunner) and not shifts:
+        shifts = frozenset([0])
+        is_sure = shares_a_field or not held_out.row_landmarks
+    complete = [_refuse_held_out_rows(held_out, new, shift) for shift in sorted(shifts)]
+    if sightings.is_any_lost and not has_same_size:
+        raise _leak(new, f"had {held_out.stored_rows:,} stored rows, and some have come or gone before its end")
+
+    if not is_sure and (shifts or is_forerunner):
+        return f"Source {new.facts.name!r} has other content, and the checkpoint cannot tell where its old rows lie."
+    if not all(complete):
+        return f"Source {new.facts.name!r} selects other rows, and the checkpoint lists only some that were held out."
+    return None
+
+
+def _refuse_held_out_rows(saved: HeldOut, new: TodaysSource, shift: int) -> bool:
+    """Raise if `new` trains on a held-out row, which now lies `shift` rows later. False if some are not known."""
+    kept = _saved_kept_rows(saved, new.opened)
+    if kept is not None and not shift and _is_split_alike(saved, new):
+        return True
+    if kept is not None:
+        _, held = split_rows(subsampled(kept, saved.subsample), saved.split)
+        _refuse_training_on(held, new, shift, saved.split)
+        return True
+
+    examples = np.array(saved.examples, np.int64)
+    _refuse_training_on(ListedRows(examples), new, shift, saved.split)
+    # The count of held-out rows follows from the count of kept ones, whichever those were.
+    _, held = split_rows(subsampled(AllRows(saved.kept_rows), saved.subsample), saved.split)
+    shares_rows = new.opened.kept.selection.contains(examples + shift).any()
+    return held.count == len(examples) or not shares_rows
+
+
+def _saved_kept_rows(saved: HeldOut, source: OpenSource) -> Selection | None:
+    """The rows that the saved run's filters kept, if those were all rows or the first of today's."""
+    if saved.kept_rows == saved.stored_rows:
+        return AllRows(saved.stored_rows)
+    first = Run(source.kept.selection, 0, saved.kept_rows)
+    if first.count == saved.kept_rows and f"{checksum_of(in_pieces(first)):016x}" == saved.kept_checksum:
+        return first
+    return None
+
+
+def _is_split_alike(saved: HeldOut, new: TodaysSource) -> bool:
+    """Whether the picks stay put, given that `_saved_kept_rows` knows the rows. It spares a look at each of them."""
+    today = new.facts.held_out
+    if today is None or (today.split, today.subsample) != (saved.split, saved.subsample):
+        return False
+    if saved.kept_rows < saved.stored_rows:
+        return True
+    last = min(saved.kept_rows, today.kept_rows) - 1
+    return int(new.opened.kept.selection.rows(np.array([last]))[0]) == last
+
+
+def _refuse_training_on(held: Selection, new: TodaysSource, shift: int, split: Split) -> None:
+    for rows in in_pieces(held):
+        trained = rows[new.opened.selection.contains(rows + shift)] + shift
+        if not len(trained):
+            continue
+        problem = f"would now train on {new.opened.describe(int(trained[0]))}"
+        if new.facts.held_out is None or new.facts.held_out.split != split:
+            problem += f", which val_fraction={split.fraction} with split_seed={split.seed} held out"
+        raise _leak(new, problem)
+
+
+def _check_version_1(old: SourceFacts, new: TodaysSource, is_forerunner: bool) -> str | None:
+    """Such a state holds a fingerprint of the training rows and their count, but does not say if any were held out."""
+    today = new.facts.held_out
+    for rows, content_digest in _likely_selections(new.opened):
+        if rows.count == old.rows and fingerprint_of(content_digest, rows) == old.fingerprint:
+            return None  # Nothing was held out.
+        for split in _likely_splits(rows.count, old.rows, today):
+            training, held = split_rows(rows, split)
+            if training.count == old.rows and fingerprint_of(content_digest, training) == old.fingerprint:
+                _refuse_training_on(held, new, 0, split)
+                return None
+    if today is None or not is_forerunner:
+        return None
+    if new.facts.rows < old.rows and today.kept_rows < today.stored_rows:
+        raise _leak(new, f"had {old.rows:,} training rows, and its filters now leave {new.facts.rows:,}")
+    return f"Source {new.facts.name!r} has changed, and the checkpoint is too old to tell which rows were held out."
+
+
+def _likely_selections(source: OpenSource) -> Iterator[tuple[Selection, bytes]]:
+    """Today's rows before the split, with and without the filters and `subsample`, and their content digests."""
+    filters = {source.kept_digest: source.kept.selection, source.stored_digest: AllRows(source.table.rows)}
+    for content_digest, subsample in product(filters, dict.fromkeys([source.config.subsample, None])):
+        yield subsampled(filters[content_digest], subsample), content_digest
+
+
+def _likely_splits(rows: int, training_rows: int, today: HeldOut | None) -> list[Split]:
+    """Today's split, and those of a round fraction that would leave so many training rows."""
+    share = 1 - training_rows / max(rows, 1)
+    if not 0 < share < 1:
+        return []
+    fractions = [float(f"{share:.{digits}g}") for digits in (1, 2, 3)] + [1 / round(1 / share)]
+    seeds = [0]
+    if today is not None:
+        fractions.insert(0, today.split.fraction)
+        seeds.insert(0, today.split.seed)
+    return list(dict.fromkeys(Split(fraction, seed) for fraction, seed in product(fractions, seeds) if fraction < 1))
+
+
+def _leak(new: TodaysSource, problem: str) -> LatentsError:
+    return LatentsError(
+        f"This resume would train on rows that were held out for validation: source {new.facts.name!r} {problem}.",
+        _WAYS_OUT,
+    )

@@ -1,0 +1,56 @@
+"""What a state of version 2 records of a source besides its name and size. `dataset/` works it out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+Landmark = tuple[int, str]  # a stored row's number, and a digest of what lies there
+
+
+@dataclass(frozen=True)
+class Content:
+    """Digests of what a source reads. None of them depends on a path or a time.
+
+    Two runs compare only the entries that both have, so reading other fields, or from another place, is no change.
+    """
+
+    selection: str  # which rows take part
+    fields: Mapping[str, str]  # by stored name, for each field that is read from the source's own files
+    joined: Mapping[str, str]  # likewise for joined tables
+    # A digest of some shards in any order -> one of the same shards in their order.
+    shard_orders: Mapping[str, str]
+    buckets: str | None = None  # which row is in which bucket, where there are several
+
+    def changed_fields(self, other: "Content") -> list[str]:
+        return [*_differing(self.fields, other.fields), *_differing(self.joined, other.joined)]
+
+    def is_reordered(self, other: "Content") -> bool:
+        """Whether both have the same shards, in different orders."""
+        return bool(_differing(self.shard_orders, other.shard_orders))
+
+
+@dataclass(frozen=True)
+class Split:
+    """`val_fraction` and `split_seed`."""
+
+    fraction: float
+    seed: int
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Which rows of a source were held out, in a size that does not grow with their number."""
+
+    split: Split
+    subsample: float | None
+    stored_rows: int
+    kept_rows: int  # by `rows`, `exclude` and `where`
+    kept_checksum: str
+    # Without a filter, the held-out rows follow from the numbers above. With one, here are some or all of them.
+    examples: tuple[int, ...]
+    # By these, a later run finds where the same rows lie in data that has grown or shrunk.
+    row_landmarks: tuple[Landmark, ...]
+    shard_landmarks: tuple[Landmark, ...]
+
+
+def _differing(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
+    return [name for name, digest in one.items() if other.get(name, digest) != digest]
