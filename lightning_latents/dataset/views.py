@@ -21,6 +21,7 @@ class View(Table):
     def __init__(self, inner: Table, more_files: Sequence[FileSet] = ()) -> None:
         self.inner = inner
         self.format = inner.format
+        self.layout = inner.layout
         self.label = inner.label
         self.provenance = inner.provenance
         self.fields = inner.fields

@@ -19,6 +19,8 @@ from lightning_latents.storage.remote.ranges import read_sample
 if TYPE_CHECKING:
     import pyarrow as pa
 
+Layout = Literal["stacked", "samples"]
+
 _SAMPLED_FILES = 4
 _SAMPLES_PER_FILE = 4
 _SAMPLE_BYTES = 4096
@@ -132,6 +134,9 @@ class Table(ABC):
     shard_rows: Ints  # the row count of each shard, in order; a shard may be empty
     files: FileSet
     provenance: Mapping[str, Any] | None = None
+    layout: Layout | None = None  # None where the format has no choice
+    layout_doubt: str | None = None  # a warning that the layout is a guess
+    files_doubt: str | None = None  # a warning that the files may not be the data
     is_parsed_whole = False  # opening reads every value, so a pass over a column costs less than opening did
     index_columns: Sequence[str] = ()  # the fields that hold a pandas index
     missing_word = "absent"  # what messages call a value that `Cells.missing` marks

@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import cast
 
 from lightning_latents.config import Choice, Field, Source
-from lightning_latents.errors import LatentsError, examples, suggest
+from lightning_latents.errors import LatentsError, examples, suggest, warn
 from lightning_latents.formats.arrays import npy
+from lightning_latents.formats.arrays.axes import doubt_ranks, refuse_lost_axis
 from lightning_latents.formats.arrays.blobs import refuse_lfs_pointer
-from lightning_latents.formats.arrays.layout import choose_layout, refuse_records
+from lightning_latents.formats.arrays.layout import HOW_NAMES_COMBINE, choose_layout, doubt_stacked, refuse_records
 from lightning_latents.formats.arrays.open import read_shards
 from lightning_latents.formats.arrays.stacked import StackedTable
 from lightning_latents.formats.base import Table
@@ -21,22 +22,26 @@ from lightning_latents.formats.names import (
     ROW_FORMATS,
     format_of,
     is_series,
+    pattern_of,
     refuse_mixed_splits,
     split_name,
 )
 from lightning_latents.formats.samples.archives import ArchiveTable
 from lightning_latents.formats.samples.folder import FolderTable
-from lightning_latents.formats.samples.listing import Walk, make_listing, remembered_listing, walk
+from lightning_latents.formats.samples.index import LABEL
+from lightning_latents.formats.samples.listing import Walk, make_listing, remember_listing, remembered_listing, walk
 from lightning_latents.formats.samples.naming import in_natural_order
+from lightning_latents.formats.saves import check_indexes, check_shard_counts
+from lightning_latents.formats.strays import doubt_files, doubt_passed_over
 from lightning_latents.formats.tables.text_table import is_text_table, open_text_table
 from lightning_latents.formats.tokens.open import open_tokens
 from lightning_latents.storage.files.base import LocalFolder
+from lightning_latents.storage.files.links import refuse_broken_folder_links
 from lightning_latents.storage.files.location import Location, find_location
 
 FORMATS = ("latents", "mds", "litdata", *FILE_FORMATS, "csv", "jsonl")
 
 _MAGICS = {npy.MAGIC: "npy", b"PAR1": "parquet", b"ARROW1": "arrow"}
-_SHARD_COUNT = re.compile(r"[0-9]+-of-([0-9]+)")
 _HUGGING_FACE_CACHE = re.compile(r"(?:^|/)cache-[0-9a-f]{16}(?:_[0-9]+_of_[0-9]+)?\.arrow$")
 _REWRITE = "Save the rows with LatentWriter."
 _WAYS_OUT = {
@@ -47,6 +52,46 @@ _WAYS_OUT = {
 
 
 def open_table(source: Source) -> Table:
+    """The source's rows as they are stored, with a warning if the layout or the choice of files is in doubt."""
+    table = _open_quietly(source)
+    for doubt in filter(None, (table.layout_doubt, table.files_doubt)):
+        warn(doubt)
+    return table
+
+
+def open_joined_table(source: Source, main: Table, by_position: bool) -> Table:
+    """The other side of a join, which has no `layout` to set. It must match the rows of `main`, which settles that."""
+    twin = replace(source, layout="stacked" if main.keys() is None else "samples")
+    try:
+        table: Table | None = _open_quietly(source)
+    except LatentsError as error:
+        table = _open_or_none(twin)
+        if table is None:
+            raise _for_join(error) from None
+    if by_position and table.layout_doubt and table.layout != twin.layout:
+        table = _open_or_none(twin) or table
+    if table.files_doubt:
+        warn(table.files_doubt)
+    return table
+
+
+def _open_or_none(source: Source) -> Table | None:
+    try:
+        return _open_quietly(source)
+    except LatentsError:
+        return None
+
+
+def _for_join(error: LatentsError) -> LatentsError:
+    if "layout=" not in str(error) and "format=" not in str(error):
+        return error
+    return LatentsError(
+        f"{error} A Join has neither layout nor format: give it a glob, or files with the usual extension, in the "
+        "layout of its source."
+    )
+
+
+def _open_quietly(source: Source) -> Table:
     if source.format is not None and source.format not in FORMATS:
         raise LatentsError(f"Unknown format {source.format!r}. {suggest(source.format, FORMATS)}")
     table = _open(find_location(source), source)
@@ -59,8 +104,11 @@ def open_table(source: Source) -> Table:
 
 
 def _open(location: Location, source: Source) -> Table:
-    if source.block_size is None and (listing := remembered_listing(location, source)):
-        return FolderTable(location.folder.label, listing, source)
+    table: Table
+    if source.block_size is None and (remembered := remembered_listing(location, source)):
+        table = FolderTable(location.folder.label, remembered[0], source)
+        table.layout_doubt, table.files_doubt = remembered[1]
+        return table
     format = source.format or _format_with_index(location)
     if format == "latents":
         return open_manifest(location, source)
@@ -78,6 +126,8 @@ def _open(location: Location, source: Source) -> Table:
         return open_text_table(location)
 
     found = walk(location) if location.names is None else Walk(list(location.names))
+    if not location.folder.is_remote:
+        refuse_broken_folder_links(location.folder.label, found.names)
     if format is None and (own := tuple(filter(is_own_file, found.names))):
         return open_manifest(replace(location, names=own), source)  # It refuses the parent of datasets.
     if format is None and location.names is None:
@@ -90,9 +140,18 @@ def _open(location: Location, source: Source) -> Table:
         raise LatentsError(
             f"{location.label} holds LitData chunks, such as {names[0]!r}. Give the folder of their index."
         )
-    return _open_files(
-        format, location, names if isinstance(source.path, tuple) else in_natural_order(names), found, source
-    )
+    if isinstance(source.path, tuple):
+        return _open_files(format, location, names, found, source)
+
+    names = in_natural_order(names)
+    table = _open_files(format, location, names, found, source)
+    table.files_doubt = doubt_files(location, names, found.names, table)
+    if source.format is None and table.files_doubt is None:
+        others = [name for name in found.names if format_of(name) not in (None, format)]
+        table.files_doubt = doubt_passed_over(location, names, others)
+    if isinstance(table, FolderTable):
+        remember_listing(location, source, found, table.listing, (table.layout_doubt, table.files_doubt))
+    return table
 
 
 def _format_with_index(location: Location) -> str | None:
@@ -108,20 +167,30 @@ def _open_files(format: str, location: Location, names: Sequence[str], found: Wa
         layout = layout or "samples"
     elif format not in (*ROW_FORMATS, "zip") or source.block_size is not None:
         layout = layout or "stacked"
-    layout = layout or choose_layout(format, location, names, source.allow_pickle)
+    wanted = list(_stored_names(source))
+    doubt = None
+    if layout is None:
+        layout, doubt = choose_layout(format, location, names, source.allow_pickle, wanted)
     if format not in (*ROW_FORMATS, "zip") and layout != ("samples" if format == "tar" else "stacked"):
         raise LatentsError(
             f"{location.label} has the format {format!r}, which has no layout {layout!r}. Remove layout."
         )
 
     if layout == "samples" and format in ROW_FORMATS and (format == "npy" or len(names) > 1):
-        return _open_file_per_row(format, location, names, found, source)
+        rows = _open_file_per_row(format, location, names, found, source)
+        # A label for each file proves that files are rows.
+        rows.layout_doubt = None if LABEL in rows.listing.columns else doubt
+        return rows
     if location.names is None:
         refuse_mixed_splits(location.label, names, "A glob that matches them all reads them as one.")
-        _check_shard_count(location, names)
+        check_indexes(location, names, found.names)
+    if not isinstance(source.path, tuple):
+        check_shard_counts(location, names)
+    table: Table
     if layout == "samples":
-        return ArchiveTable(format, location, names, source)
-    wanted = list(_stored_names(source))
+        table = ArchiveTable(format, location, names, source)
+        table.layout = None if format == "tar" else layout
+        return table
     if format in ("parquet", "arrow"):
         from lightning_latents.formats.tables.columnar import ColumnarTable
 
@@ -129,13 +198,31 @@ def _open_files(format: str, location: Location, names: Sequence[str], found: Wa
     if format == "tokens" or source.block_size is not None:
         declared = [field.dtype for name, field in _declared(source) if name == "tokens" and field.dtype]
         return open_tokens(format, location, names, source, declared)
+    try:
+        return _open_stacked(format, location, names, source)
+    except LatentsError as error:
+        # Series of bare arrays that do not fit together may be neither fields nor a row each.
+        if 'layout="samples"' in str(error) and len(set(map(pattern_of, names))) > 1:
+            raise LatentsError(f"{error} {HOW_NAMES_COMBINE}") from None
+        raise
+
+
+def _open_stacked(format: str, location: Location, names: Sequence[str], source: Source) -> Table:
+    wanted = list(_stored_names(source))
     shards = read_shards(format, location, names, source.allow_pickle)
     if source.layout is None:
         refuse_records(shards[0])
-    return StackedTable(format, location.label, shards, wanted)
+    refuse_lost_axis(shards, wanted)
+    table = StackedTable(format, location.label, shards, wanted)
+    table.layout = "stacked"
+    if source.layout is None:
+        table.layout_doubt = doubt_ranks(shards, wanted) or doubt_stacked(location, names, shards, wanted)
+    return table
 
 
-def _open_file_per_row(format: str, location: Location, names: Sequence[str], found: Walk, source: Source) -> Table:
+def _open_file_per_row(
+    format: str, location: Location, names: Sequence[str], found: Walk, source: Source
+) -> FolderTable:
     if not isinstance(location.folder, LocalFolder):
         raise LatentsError(
             f"{location.label} has a file per row, which is read from a local folder only, without copy_to_cache: "
@@ -190,17 +277,6 @@ def _sniff(location: Location, names: Sequence[str]) -> str:
         f"{location.label} holds no data in a known format, but {examples(sorted(names)) or 'nothing'}. {way_out} "
         f"The formats are {', '.join(FORMATS)}."
     )
-
-
-def _check_shard_count(location: Location, names: Sequence[str]) -> None:
-    """Names such as `data-00001-of-00004` tell when a download is incomplete."""
-    series = Counter((name[: match.start()], int(match[1])) for name in names if (match := _SHARD_COUNT.search(name)))
-    for (start, expected), count in series.items():
-        if count < expected:
-            raise LatentsError(
-                f"{location.label} holds {count:,} shards that start with {start!r}, but their names say there are "
-                f"{expected:,}. Restore the others, or choose these with a glob."
-            )
 
 
 def _declared(source: Source) -> Iterator[tuple[str, Field]]:

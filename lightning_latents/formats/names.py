@@ -19,6 +19,8 @@ _FORMATS = {
 FILE_FORMATS = tuple(dict.fromkeys(_FORMATS.values()))
 ROW_FORMATS = ("npy", "npz", "safetensors", "pt")  # of which a file can be a row
 
+NUMBER = re.compile(r"([0-9]+)")
+
 _SPLIT = re.compile(r"(?<![a-z])(train|val|eval|test|dev)(?:ing|id|idation)?(?![a-z])")
 
 
@@ -42,6 +44,11 @@ def format_of(name: str) -> str | None:
 def is_series(names: Sequence[str]) -> bool:
     """Whether files of one format are data, and not a file or two of statistics."""
     return len(names) > 2 or any(character.isdigit() for name in names for character in split_name(name)[0])
+
+
+def pattern_of(name: str) -> str:
+    """What the files of one series share: the name without its extension, and with "#" for each number."""
+    return NUMBER.sub("#", split_name(name)[0])
 
 
 def stem_of(path: str) -> str:

@@ -3,6 +3,7 @@
 import io
 import multiprocessing
 import tarfile
+import warnings
 import zipfile
 
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 import safetensors.numpy
 import torch
 
-from lightning_latents import LatentsError
+from lightning_latents import LatentDataset, LatentsError, LatentsWarning, Source
 from tests.formats.indexed_support import read_all
 
 FORK = multiprocessing.get_context("fork")
@@ -110,6 +111,14 @@ def column(path, name, **options):
 def numbers(path, **options):
     """The first element of each row's first field."""
     return [int(next(iter(row.values())).flatten()[0]) for row in read_all(path, **options)]
+
+
+def opened(path, **options):
+    """The dataset, and the messages of the warnings that opening it gave."""
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        dataset = LatentDataset(Source(path, **options))
+    return dataset, [str(warning.message) for warning in warned if warning.category is LatentsWarning]
 
 
 def refused(path, message, **options):

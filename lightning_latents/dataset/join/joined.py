@@ -14,7 +14,7 @@ from lightning_latents.dataset.join.matching import Match, match_rows
 from lightning_latents.dataset.views import View, identity, is_joined, main_table
 from lightning_latents.errors import LatentsError, examples, suggest
 from lightning_latents.formats.base import Cells, Table
-from lightning_latents.formats.detect import open_table
+from lightning_latents.formats.detect import open_joined_table
 from lightning_latents.formats.tables.text_table import TextTable, is_text_table, open_text_table
 from lightning_latents.storage.files.location import find_location
 
@@ -168,11 +168,4 @@ def _open_other(join: Join, source: Source, table: Table) -> Table:
     other = Source(join.path, **{name: getattr(source, name) for name in shared})
     if is_text_table(location := find_location(other)):
         return open_text_table(location, join.key)
-    try:
-        return open_table(other)
-    except LatentsError as error:
-        # Where both layouts fit, a twin has the one that the main table has.
-        try:
-            return open_table(replace(other, layout="stacked" if main_table(table).keys() is None else "samples"))
-        except LatentsError:
-            raise error from None
+    return open_joined_table(other, main_table(table), by_position=join.key is None)

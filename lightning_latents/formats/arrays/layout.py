@@ -1,233 +1,316 @@
 """Tell stacked arrays from a row per file or member, where `layout` is not given.
 
-Most files could be read in both ways. One is chosen only on evidence against the other, and otherwise the user is
-asked. The choice looks at the names and at a few headers, and never at `fields`, on which no row order may depend.
+Names, counts and shapes are hints. A layout is chosen if the hints speak for it alone, and otherwise the user is asked.
+If the other layout fits the files too, the choice comes with a doubt, which the user is warned of.
+
+Saved row orders depend on the choice, so it must not change for files that open today, nor depend on `fields`.
 """
 
+import posixpath
 import re
-from collections.abc import Mapping, Sequence
-from typing import Literal
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.arrays import zips
+from lightning_latents.formats.arrays import hints, zips
 from lightning_latents.formats.arrays.blobs import MOST_FIELDS, Buffered
+from lightning_latents.formats.arrays.hints import FEW, Arrays, are_alike, common_length
 from lightning_latents.formats.arrays.open import npz_array, read_arrays
-from lightning_latents.formats.arrays.series import arrange, pattern_of
-from lightning_latents.formats.arrays.stacked import StoredArray
-from lightning_latents.formats.base import spread
-from lightning_latents.formats.names import last_part, refuse_mixed_splits, split_name
+from lightning_latents.formats.arrays.series import arrange
+from lightning_latents.formats.base import Layout, spread
+from lightning_latents.formats.names import last_part, pattern_of, refuse_mixed_splits, split_name
 from lightning_latents.formats.samples.naming import has_prefixes
 from lightning_latents.formats.samples.values import npz_members
 from lightning_latents.storage.files.location import Location
 
-Layout = Literal["stacked", "samples"]
-Arrays = Mapping[str, StoredArray]
+_Item = TypeVar("_Item")
 
-_PROBES = 8
-_FEW = 8  # files or members: fewer are hardly a dataset's rows
-_MOST_SERIES = 16  # more kinds of names are not fields
-_MOST_CHANNELS = 32
-_SHORT_AXIS = 128  # shards are longer
-_SHARD = re.compile(r"(?<![a-z])shard|#-of-#")
+HOW_NAMES_COMBINE = (
+    'If several files make one row, set layout="samples", and either name them like 7.latent.npy and 7.label.npy, or '
+    "give one folder as the path and the others as join=. If files with different names are shards of one field, name "
+    "them like latent_shard0.npy and latent_shard1.npy."
+)
+
+_PROBED_SHARDS = 8
+_PROBED_MEMBERS = 128
+_MOST_SERIES = 16  # More kinds of names, or more folders, are not fields.
+_FIELD_IN_ZIP = re.compile(r"[^/0-9]+\.npy")
 _LIST_ITEM = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 _DICT_ITEM = re.compile(r"^.+\.")
-_PIECE = re.compile(r"(?<![a-z])(part|chunk|rank|batch)s?[-_. ]?#")
 
 
-def choose_layout(format: str, location: Location, names: Sequence[str], allow_pickle: bool) -> Layout:
-    """`names` are in natural order, or as the user listed them."""
+@dataclass(frozen=True)
+class Readings:
+    """What some files would be in each layout, as far as a few of their headers tell."""
+
+    location: Location
+    names: Sequence[str]
+    probes: Sequence[Arrays]  # the arrays of some of the shards that the stacked layout would have
+    shard_count: int  # 0 if the names form no shards. Each probe is then one file.
+
+    def doubt(self, chosen: Layout, wanted: Collection[str]) -> str | None:
+        """A warning, unless the files or the `wanted` fields rule out the other layout."""
+        readings = self
+        if any(name in self.probes[0] for name in wanted):
+            if self.shard_count == 1 and chosen == "stacked":
+                return None  # As rows, the arrays would not have these names.
+            if self._files_per_shard() == 1:
+                probes = [{name: arrays[name] for name in wanted if name in arrays} for arrays in self.probes]
+                readings = replace(self, probes=probes)
+        if not readings._fits_both(chosen):
+            return None
+        reading = "stacked arrays" if chosen == "stacked" else "a row per file"
+        return f"{self.location.label} is read as {reading}, which is a guess. {readings.describe()}"
+
+    def undecided(self) -> LatentsError:
+        return LatentsError(f"{self.location.label} can be read in two ways. {self.describe()}")
+
+    def describe(self) -> str:
+        """The rows that each layout gives, and how to get them."""
+        arrays = max(self.probes, key=common_length)
+        array = max(arrays.values(), key=lambda array: len(array.shape))
+        settings = []
+        if self.shard_count and common_length(arrays):
+            settings.append(f'layout="stacked" for rows of shape {array.shape[1:]} ({self._stacked_rows()})')
+        if not self.has_twins() or are_alike(arrays):
+            settings.append(f'layout="samples" for {self._sample_count():,} rows of shape {array.shape}')
+
+        sentences = [f"{last_part(array.file.label)!r} holds an array of shape {array.shape}."]
+        if settings:
+            sentences.append(f"In its Source, set {', or '.join(settings)}.")
+        if self.shard_count != len(self.names) and len(self.names) > 1:
+            sentences.append(HOW_NAMES_COMBINE)
+        return " ".join(sentences)
+
+    def _fits_both(self, chosen: Layout) -> bool:
+        first = self.probes[0]
+        if chosen == "samples" and self._has_twin_folders():
+            return True
+        if self.shard_count == 1 and chosen == "samples":
+            return not hints.are_single(self.probes)
+        if self.shard_count == 1:
+            return hints.kinds_repeat(first) and (len(self.names) > 1 or are_alike(first))
+        lengths = [common_length(arrays) for arrays in self.probes]
+        # A first axis of 1 gives the same rows in both layouts. One file that cannot be stacked may just be damaged.
+        if max(lengths) > 1 and (chosen == "stacked" or lengths.count(0) < 2):
+            return True
+        return self.has_twins() and are_alike(first)
+
+    def _files_per_shard(self) -> int:
+        return len(self.names) // self.shard_count if self.shard_count else 1
+
+    def _has_prefixes(self) -> bool:
+        return has_prefixes([split_name(name)[0] for name in self.names])
+
+    def has_twins(self) -> bool:
+        """Whether several series pair up, like `x/7.npy` and `y/7.npy`, which layout="samples" would not combine."""
+        if self._files_per_shard() == 1 or self._has_prefixes():
+            return False
+        return self.shard_count > 1 or not are_alike(self.probes[0])
+
+    def _has_twin_folders(self) -> bool:
+        """Whether folders of bare arrays that form no one series all hold the same names."""
+        parts = [name.partition("/") for name in self.names]
+        folders = {folder for folder, _, _ in parts}
+        inner_names = {inner for _, _, inner in parts}
+        is_grid = len(folders) * len(inner_names) == len(self.names)
+        return is_grid and 1 < len(folders) < len(self.names) != self.shard_count
+
+    def _stacked_rows(self) -> str:
+        lengths = [common_length(arrays) for arrays in self.probes]
+        text = f"{sum(lengths) * self.shard_count // len(lengths):,} along the first axis"
+        if len(lengths) < self.shard_count:
+            text = f"about {text}"
+        if len(self.probes[0]) > 1:
+            text = f"{text}, with the fields {examples(self.probes[0], 3)}"
+        return text
+
+    def _sample_count(self) -> int:
+        if len(self.names) == 1:
+            return len(self.probes[0])
+        if self._has_prefixes():
+            return len({(posixpath.dirname(name), last_part(name).partition(".")[0]) for name in self.names})
+        return len(self.names)
+
+
+def choose_layout(
+    format: str, location: Location, names: Sequence[str], allow_pickle: bool, wanted: Collection[str]
+) -> tuple[Layout, str | None]:
+    """The layout and, for "samples", the doubt. `doubt_stacked` gives the other's, once all headers have been read."""
     if len(names) == 1:
-        return "stacked" if format == "npy" else _layout_of_members(format, location, names[0], allow_pickle)
-    return _Files(format, location, names, allow_pickle).layout()
+        if format == "npy":
+            return "stacked", None
+        return _layout_of_members(format, location, names[0], allow_pickle), None
+
+    patterns = {pattern_of(name).lower() for name in names}
+    file_patterns = set(map(last_part, patterns))
+    has_series = len(file_patterns) <= _MOST_SERIES
+    if has_series and hints.mention_shards(file_patterns):
+        return "stacked", None
+    if location.names is None:
+        # Only folders and numbered series can be splits. Other names are those of rows, and may hold any word.
+        groups = sorted({name.rpartition("/")[0] for name in names})
+        if has_series:
+            groups += sorted(pattern for pattern in file_patterns if "#" in pattern)
+        refuse_mixed_splits(location.label, groups, 'If they are classes, set layout="samples".')
+
+    files = _Prober(format, location, allow_pickle)
+    readings = files.readings(names, may_be_series=has_series)
+    # The names of folders count only if the files in them could hold several rows.
+    may_hold_rows = max(map(common_length, readings.probes)) > 1
+    names_pieces = has_series and hints.name_pieces(patterns if may_hold_rows else file_patterns)
+    layout = _layout_of_files(readings, has_series, names_pieces)
+    if layout == "stacked":
+        return layout, None
+    return layout, readings.doubt(layout, wanted)
 
 
-def refuse_records(arrays: Arrays) -> None:
-    """Saved samples, such as `[{"latent": x, "label": 3}, ...]`, would be cut along each sample's first axis."""
-    names = [name for name, array in arrays.items() if array.shape]
-    # Where the lengths differ, the stacked reading says so itself.
-    if not _length(arrays) or not (count := _count_records({name: arrays[name] for name in names})):
-        return
-    raise LatentsError(
-        f"{arrays[names[0]].file.label} holds {examples(names, 4)}, which look like {count:,} separate samples. "
-        f"Along the first axis they would be {_length(arrays):,} rows of {len(names):,} fields: set "
-        'layout="stacked" if that is meant. Otherwise save one stacked tensor for each field, or write the samples '
-        'with LatentWriter. A lone file with one array for each sample also opens with layout="samples".'
-    )
+def doubt_stacked(
+    location: Location, names: Sequence[str], shards: Sequence[Arrays], wanted: Collection[str]
+) -> str | None:
+    """A warning, if these shards could as well be a row per file or member."""
+    if hints.number_shards(set(map(pattern_of, names))) and not hints.are_images_or_vectors(shards):
+        return None
+    return Readings(location, names, shards, len(shards)).doubt("stacked", wanted)
 
 
-def _count_records(arrays: Arrays) -> int:
-    """How many like items of lists or of a dict hold all the arrays, or 0. A few bare ones are a tuple of fields."""
-    for pattern, fewest in ((_LIST_ITEM, 3 if any("." in name for name in arrays) else _FEW), (_DICT_ITEM, _FEW)):
-        records: dict[str | None, set[tuple[str, str, int]]] = {}
-        for name, array in arrays.items():
-            item = pattern.search(name)
-            member = (pattern.sub("", name, count=1), array.dtype, len(array.shape))
-            records.setdefault(item[0] if item else None, set()).add(member)
-        if None not in records and len(records) >= fewest and len(set(map(frozenset, records.values()))) == 1:
-            return len(records)
-    return 0
+def _layout_of_files(readings: Readings, has_series: bool, names_pieces: bool) -> Layout:
+    """Where "stacked" is chosen although it does not fit, opening says what disagrees."""
+    names = readings.names
+    probes = readings.probes
+    folder_count = len({name.partition("/")[0] for name in names if "/" in name})
+    are_bare = readings.shard_count != len(names) or "" in probes[0]
+    if are_bare and not names_pieces and (not has_series or folder_count > _MOST_SERIES):
+        return "samples"
+    if not readings.shard_count:
+        are_many = folder_count > 1 or len(names) >= FEW
+        return "samples" if are_many and hints.are_short(probes) and not names_pieces else "stacked"
+    if readings.shard_count == 1:
+        return _layout_of_one_shard(readings, folder_count)
+
+    for_samples = hints.speak_for_samples(probes, len(names), in_classes=folder_count > 1)
+    for_stacked = hints.speak_for_stacked(probes, readings.shard_count, names_pieces)
+    if for_samples == for_stacked and all(map(common_length, probes)):
+        raise readings.undecided()
+    if for_stacked or not for_samples:
+        return "stacked"
+    if readings.has_twins() and hints.are_different_fields(probes):
+        raise readings.undecided()
+    return "samples"
 
 
-class _Files:
-    def __init__(self, format: str, location: Location, names: Sequence[str], allow_pickle: bool) -> None:
-        self._format, self._location, self._names, self._allow_pickle = format, location, names, allow_pickle
-        self._folders = sorted({name.partition("/")[0] for name in names if "/" in name})
-        self._patterns = patterns = {last_part(pattern_of(name)).lower() for name in names}
-        self._has_few_patterns = len(patterns) <= _MOST_SERIES
-        self._says_shard = self._has_few_patterns and any(map(_SHARD.search, patterns))
-        self._says_piece = self._has_few_patterns and all(map(_PIECE.search, patterns))
+def _layout_of_one_shard(readings: Readings, folder_count: int) -> Layout:
+    """Bare arrays with no numbers in their names are fields, as `x.npy` and `y.npy` are, or else rows."""
+    count = len(readings.names)
+    arrays = readings.probes[0]
+    if count > _MOST_SERIES or 1 < folder_count < count or (count > 2 and hints.are_single([arrays])):
+        return "samples"
+    if are_alike(arrays) and common_length(arrays):
+        has_one_shape = len({array.shape for array in arrays.values()}) == 1
+        if (count > 2 and has_one_shape) or (count >= FEW and hints.are_short([arrays])):
+            raise readings.undecided()
+    return "stacked"
 
-    def layout(self) -> Layout:
-        if self._says_shard:
-            return "stacked"
-        if self._location.names is None:
-            refuse_mixed_splits(self._location.label, self._groups(), 'If they are classes, set layout="samples".')
-        shards = [{"": self._names[number]} for number in spread(len(self._names), _PROBES)]
-        probes = self._probe(shards)
+
+@dataclass(frozen=True)
+class _Prober:
+    """Reads the headers of a few of many files."""
+
+    format: str
+    location: Location
+    allow_pickle: bool
+
+    def readings(self, names: Sequence[str], may_be_series: bool) -> Readings:
+        probes = self._probe([{"": name} for name in _some(names, _PROBED_SHARDS)])
         if not all(arrays.keys() == {""} for arrays in probes):
-            return self._weigh(probes, len(self._names))
-
-        # Bare arrays are stacked only if their names form fields and shards.
-        if not self._has_few_patterns or len(self._folders) > _MOST_SERIES:
-            return "samples"
+            return Readings(self.location, names, probes, len(names))
         try:
-            shards = arrange(self._location, self._names)
+            shards = arrange(self.location, names) if may_be_series else []
         except LatentsError:
-            is_short = _longest(probes) <= _SHORT_AXIS and not self._says_piece
-            if is_short and (len(self._folders) > 1 or len(self._names) >= _FEW):
-                return "samples"
-            return "stacked"  # whose error says what is missing, and offers the other layout
-        probes = self._probe([shards[number] for number in spread(len(shards), _PROBES)])
-        if len(shards) == 1:
-            return self._layout_of_one_shard(probes[0])
-        layout = self._weigh(probes, len(shards))
-        are_twins = layout == "samples" and _look_like_twins(probes)
-        if are_twins and not has_prefixes([split_name(name)[0] for name in self._names]):
-            raise LatentsError(
-                f"{self._location.label} holds {examples(shards[0].values())} and so on, which look like the fields of "
-                'one row. Give one series as the path and the others as join=. Or set layout="samples" if every file '
-                'is a row, or layout="stacked" if every file holds rows.'
-            )
-        return layout
-
-    def _groups(self) -> list[str]:
-        """The folders, and the series of numbered files. Other names are those of rows, and may hold any word."""
-        series = [pattern for pattern in self._patterns if "#" in pattern] if self._has_few_patterns else []
-        return sorted({name.rpartition("/")[0] for name in self._names}) + sorted(series)
+            shards = []
+        if shards and len(shards) < len(names):
+            probes = self._probe(_some(shards, _PROBED_SHARDS))
+        return Readings(self.location, names, probes, len(shards))
 
     def _probe(self, shards: Sequence[Mapping[str, str]]) -> list[Arrays]:
         """A damaged file is passed over: it raises when it is read, which a selection may prevent."""
-        probes, errors = list[Arrays](), []
+        probes = []
+        errors = []
         for shard in shards:
-            fields, arrays = list(shard), dict[str, StoredArray]()
             try:
-                for field in (fields[place] for place in spread(len(fields), _MOST_SERIES)):
-                    file = self._location.folder.file(shard[field])
-                    found = read_arrays(self._format, file, self._location.cache, self._allow_pickle)
-                    arrays |= {field or name: array for name, array in found.items()}
-                probes.append(arrays)
+                probes.append(self._read_shard(shard))
             except LatentsError as error:
                 errors.append(error)
         if not probes:
             raise errors[0]
         return probes
 
-    def _layout_of_one_shard(self, arrays: Arrays) -> Layout:
-        count = len(self._names)
-        if count > _MOST_SERIES or 1 < len(self._folders) < count or (count > 2 and _all_single([arrays])):
-            return "samples"
-        if count > 2 and len({(array.dtype, array.shape) for array in arrays.values()}) == 1 and _length(arrays):
-            raise _both_fit(self._location, arrays, f"{_length(arrays):,} rows of {count} fields", count)
-        return "stacked"
-
-    def _weigh(self, probes: Sequence[Arrays], shards: int) -> Layout:
-        for_samples = _look_like_samples(probes, len(self._names), len(self._folders) > 1)
-        if for_samples != (self._says_piece or _look_stacked(probes, shards)):
-            return "samples" if for_samples else "stacked"
-        if not all(map(_length, probes)):
-            return "stacked"  # whose error says what disagrees, and offers the other layout
-        raise _both_fit(self._location, probes[0], f"{_length(probes[0]):,} rows in that file", len(self._names))
+    def _read_shard(self, files: Mapping[str, str]) -> Arrays:
+        arrays = {}
+        for field in _some(list(files), _MOST_SERIES):
+            file = self.location.folder.file(files[field])
+            for name, array in read_arrays(self.format, file, self.location.cache, self.allow_pickle).items():
+                arrays[field or name] = array
+        return arrays
 
 
-def _length(arrays: Arrays) -> int:
-    """The rows that the stacked reading would give, or 0 if it does not fit."""
-    lengths = {array.shape[0] for array in arrays.values() if array.shape}
-    return lengths.pop() if len(lengths) == 1 else 0
-
-
-def _shapes(probes: Sequence[Arrays]) -> list[tuple[int, ...]]:
-    return [array.shape for arrays in probes for array in arrays.values()]
-
-
-def _longest(probes: Sequence[Arrays]) -> int:
-    return max((shape[0] for shape in _shapes(probes) if shape), default=0)
-
-
-def _all_single(probes: Sequence[Arrays]) -> bool:
-    return all(shape[:1] in ((), (1,)) for shape in _shapes(probes))
-
-
-def _has_single_value(probes: Sequence[Arrays]) -> bool:
-    return () in _shapes(probes)
-
-
-def _look_like_twins(probes: Sequence[Arrays]) -> bool:
-    """Class folders can repeat each other's file names too, but their arrays are of one kind."""
-    kinds = {(array.dtype, array.shape) for array in probes[0].values()}
-    is_even = len({tuple(_shapes([arrays])) for arrays in probes}) == 1
-    return len({(dtype, len(shape)) for dtype, shape in kinds}) > 1 or (len(kinds) > 1 and is_even)
-
-
-def _look_like_samples(probes: Sequence[Arrays], files: int, in_classes: bool) -> bool:
-    lengths, is_short = set(map(_length, probes)), _longest(probes) <= _SHORT_AXIS
-    if _all_single(probes) or (lengths == {0} and (files >= _FEW or is_short)):
-        return True
-    row_shapes = {tuple(shape[1:] for shape in _shapes([arrays])) for arrays in probes}
-    if is_short and (in_classes or _has_single_value(probes) or (len(lengths) == 1 and len(row_shapes) > 1)):
-        return True
-    is_image = all(len(shape) == 3 and shape[0] <= min(_MOST_CHANNELS, *shape[1:]) for shape in _shapes(probes))
-    is_vector = all(len(a.shape) == 1 and "float" in a.dtype for arrays in probes for a in arrays.values())
-    return files >= _FEW and len(lengths) == 1 and (is_image or is_vector)
-
-
-def _look_stacked(probes: Sequence[Arrays], shards: int) -> bool:
-    """A column of labels beside arrays, or full shards with a shorter last one."""
-    lengths = list(map(_length, probes))
-    if max(lengths) < 2:
-        return False
-    ranks = set(map(len, _shapes([probes[lengths.index(max(lengths))]])))
-    has_labels = 1 in ranks and max(ranks) > (1 if shards < _FEW else 2)
-    has_tail = len(lengths) > 3 and len(set(lengths[:-1])) == 1 and 0 < lengths[-1] < lengths[0]
-    return has_labels or has_tail
+def _some(items: Sequence[_Item], most: int) -> list[_Item]:
+    return [items[place] for place in spread(len(items), most)]
 
 
 def _layout_of_members(format: str, location: Location, name: str, allow_pickle: bool) -> Layout:
+    """The arrays of a lone file are fields, unless they are many or numbered, and alike."""
     file = location.folder.file(name)
     if format in ("npz", "zip"):
         blob = Buffered(file)
-        if zips.count_members(blob) > (MOST_FIELDS if format == "npz" else _FEW):
+        if zips.count_members(blob) > (MOST_FIELDS if format == "npz" else FEW):
             return "samples"
-        if format == "zip" and not all(re.fullmatch(r"[^/0-9]+\.npy", own) for own in zips.read_members(blob)):
+        if format == "zip" and not all(map(_FIELD_IN_ZIP.fullmatch, zips.read_members(blob))):
             return "samples"
         members = npz_members(blob)
         keys = list(members)
-        chosen = [keys[place] for place in spread(len(keys), _SHORT_AXIS)]
+        chosen = _some(keys, _PROBED_MEMBERS)
         arrays = {key: npz_array(file, blob, members[key], location.cache, allow_pickle) for key in chosen}
     else:
         arrays = read_arrays(format, file, location.cache, allow_pickle)
         keys = list(arrays)
+
     is_series = len(keys) > 2 and len({pattern_of(f"{key}.npy") for key in keys}) == 1
-    if len({(array.dtype, len(array.shape)) for array in arrays.values()}) > 1 or not (is_series or len(keys) >= _FEW):
+    if not are_alike(arrays) or not (is_series or len(keys) >= FEW):
         return "stacked"
-    if _length(arrays) < 2 or len(keys) > MOST_FIELDS:
+    if common_length(arrays) < 2 or len(keys) > MOST_FIELDS:
         return "samples"
-    raise _both_fit(location, arrays, f"{_length(arrays):,} rows of {len(keys):,} fields", len(keys))
+    # The arrays that were not probed count as rows too.
+    first = next(iter(arrays.values()))
+    raise Readings(location, [name], [{key: arrays.get(key, first) for key in keys}], 1).undecided()
 
 
-def _both_fit(location: Location, arrays: Arrays, stacked: str, count: int) -> LatentsError:
-    array = next(array for array in arrays.values() if array.shape)
-    return LatentsError(
-        f"{location.label} can be read in two ways: {last_part(array.file.label)!r} holds an array of shape "
-        f'{array.shape}. Set layout="stacked" for rows of shape {array.shape[1:]} along the first axis ({stacked}), '
-        f'or layout="samples" for {count:,} rows of shape {array.shape}.'
-    )
+def refuse_records(arrays: Arrays) -> None:
+    """Saved samples, such as `[{"latent": x, "label": 3}, ...]`, would be cut along each sample's first axis."""
+    length = common_length(arrays)
+    arrays = {name: array for name, array in arrays.items() if array.shape}
+    # Where the lengths differ, the stacked reading says so itself.
+    count = _count_records(arrays) if length else 0
+    if count:
+        raise LatentsError(
+            f"{next(iter(arrays.values())).file.label} holds {examples(arrays, 4)}, which look like {count:,} separate "
+            f"samples. Along the first axis they would be {length:,} rows of {len(arrays):,} fields: set "
+            'layout="stacked" if that is meant. Otherwise save one stacked tensor for each field, or write the samples '
+            'with LatentWriter. A lone file with one array for each sample also opens with layout="samples".'
+        )
+
+
+def _count_records(arrays: Arrays) -> int:
+    """How many like items of a list or a dict hold all the arrays, or 0. A few bare items are a tuple of fields."""
+    is_nested = any("." in name for name in arrays)
+    for item_pattern, fewest in ((_LIST_ITEM, 3 if is_nested else FEW), (_DICT_ITEM, FEW)):
+        records: dict[str | None, set[tuple[str, str, int]]] = {}
+        for name, array in arrays.items():
+            item = item_pattern.search(name)
+            member = (item_pattern.sub("", name, count=1), array.dtype, len(array.shape))
+            records.setdefault(item[0] if item else None, set()).add(member)
+        kinds = set(map(frozenset, records.values()))
+        if None not in records and len(records) >= fewest and len(kinds) == 1:
+            return len(records)
+    return 0

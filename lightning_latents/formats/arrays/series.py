@@ -4,19 +4,13 @@ import re
 from collections.abc import Sequence
 
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.names import last_part, split_name, stem_of
+from lightning_latents.formats.names import NUMBER, last_part, pattern_of, split_name, stem_of
 from lightning_latents.storage.files.location import Location
 
-_DIGITS = re.compile(r"([0-9]+)")
 _SHARD_NUMBER = re.compile(
     r"(?:(?<![a-z])(?:shard|part|chunk|rank|batch|of)s?[-_. ]?[0-9#]+|#)(?:[-_. ]+|$|(?=/))|#", re.IGNORECASE
 )
 _LAST_NUMBER = re.compile(r"(?<=[-_. ])[0-9]+$")
-
-
-def pattern_of(name: str) -> str:
-    """What the files of one series share."""
-    return _DIGITS.sub("#", split_name(name)[0])
 
 
 def arrange(location: Location, names: Sequence[str]) -> list[dict[str, str]]:
@@ -54,7 +48,7 @@ def arrange(location: Location, names: Sequence[str]) -> list[dict[str, str]]:
 
 def _numbered(names: Sequence[str]) -> tuple[str, dict[tuple[int, ...], str]]:
     """A series' stem with "#" for each number that varies, and its files by those numbers."""
-    pieces = [_DIGITS.split(split_name(name)[0]) for name in names]
+    pieces = [NUMBER.split(split_name(name)[0]) for name in names]
     if len(set(map(len, pieces))) > 1:
         raise LatentsError(f"{examples(names, 3)} do not form one series. Rename those that have '#' in their name.")
     varying = [at for at in range(1, len(pieces[0]), 2) if any(own[at] != pieces[0][at] for own in pieces)]

@@ -20,6 +20,7 @@ from lightning_latents.formats.records import CONVERTED, HERE, IN_SHARD, locate_
 from lightning_latents.formats.samples import tars
 from lightning_latents.formats.samples.index import FOLDER, FOLDER_INDEX, FROM_NAMES, KEY, VERSION, Column, Index
 from lightning_latents.formats.samples.members import write_converted, write_index
+from lightning_latents.formats.samples.naming import DOTS_IN_TARS
 from lightning_latents.formats.samples.values import same_name
 from lightning_latents.storage.cache.cache import Cache, DerivedFile
 from lightning_latents.storage.files.base import File
@@ -123,6 +124,7 @@ class ArchiveTable(Table):
                 raise LatentsError(
                     f"Only {count:,} of the {self.rows:,} rows of {self.label} have {output!r}. Choose what to read "
                     f'with fields=, and leave out rows that lack a value with where="size({output}) > 0".'
+                    + (f" {DOTS_IN_TARS}" if self.format == "tar" else "")
                 )
             field = field_of(first.dtype, first.shape if len(shapes) == 1 else None)
             is_default = name in arrays or (count == self.rows and first.dtype != "bytes" and name not in FROM_NAMES)

@@ -52,8 +52,10 @@ class _Home:
 
 
 class FolderTable(Table):
+    layout = "samples"
+
     def __init__(self, root: str, listing: Index, source: Source) -> None:
-        self.format, self.label, self._listing = listing.facts["format"], root, listing
+        self.format, self.label, self.listing = listing.facts["format"], root, listing
         self._root, self._allow_pickle = os.path.join(root, ""), source.allow_pickle
         self._roles = [name.removeprefix(PATH_COLUMN) for name in listing.columns if name.startswith(PATH_COLUMN)]
         self._main = [role for role in self._roles if format_of_extension(role.rpartition(".")[2]) == self.format]
@@ -79,7 +81,7 @@ class FolderTable(Table):
         return cells
 
     def keys(self) -> "pa.Array":
-        return self._listing.keys()
+        return self.listing.keys()
 
     def file_of(self, row: int) -> str:
         return next(filter(None, (self._paths(np.array([row]), role)[0] for role in self._main)), self.label)
@@ -102,7 +104,7 @@ class FolderTable(Table):
         return self._paths(rows, self._main[0])
 
     def _sample_of(self, paths: Iterable[str]) -> Iterator[bytes]:
-        yield bytes.fromhex(self._listing.facts["keys"])
+        yield bytes.fromhex(self.listing.facts["keys"])
         for file in map(_open, filter(os.path.exists, paths)):  # A broken link raises only if its row is read.
             yield file.size.to_bytes(8, "little")
             yield from (file.read(at, _SAMPLE_BYTES) for at in (0, file.size // 2))
@@ -116,7 +118,7 @@ class FolderTable(Table):
         """Learn a role's fields from a few files. A damaged one is left to raise if its row is read."""
         extension = role.rpartition(".")[2]
         parse, probes, errors = parser_for(extension, self._allow_pickle), {}, []
-        is_complete = self._listing.columns[PATH_COLUMN + role].count == self.rows
+        is_complete = self.listing.columns[PATH_COLUMN + role].count == self.rows
         present = np.array(spread(self.rows, _PROBED_ROWS))
         if not is_complete:
             present = np.flatnonzero(self._from_listing(np.arange(self.rows), PATH_COLUMN + role).spans.sizes)
@@ -152,8 +154,8 @@ class FolderTable(Table):
                 fields[output] = replace(field_of(home.dtype, () if is_scalar else None), by_default=is_default)
 
     def _from_listing(self, rows: Ints, name: str) -> Cells:
-        column, zeros = self._listing.columns[name], np.zeros_like(rows)
-        damaged = LatentsError(f"The cached listing {self._listing.file.label} is damaged. Delete it, and run again.")
+        column, zeros = self.listing.columns[name], np.zeros_like(rows)
+        damaged = LatentsError(f"The cached listing {self.listing.file.label} is damaged. Delete it, and run again.")
         return locate_records(self.files, zeros[:, None], column.start, zeros + column.rank, rows, lambda _: damaged)
 
     def _paths(self, rows: Ints, role: str) -> list[str]:
@@ -207,7 +209,8 @@ class _Output:
             if value.dtype != self.home.dtype:
                 raise LatentsError(
                     f"{self._name!r} is {value.dtype} in {blob.label}, but {self.home.dtype} in other files. "
-                    "Save all rows in one dtype, or leave that one out with exclude=."
+                    "Save all rows in one dtype, or leave that one out with exclude=. "
+                    "If it is another field of a row, name the files like 7.latent.npy and 7.label.npy, or use join=."
                 )
             check_fits_memory(blob.label, value.size)
             self.data += (data := value.read(blob))

@@ -27,6 +27,7 @@ PATH_COLUMN = "/"  # followed by a role
 _FINE_TICK, _COARSE_TICK = 50_000_000, 2_000_000_000
 
 Stamp = list[int] | None
+Doubts = tuple[str | None, str | None]  # of the layout, and of the files
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def walk(location: Location) -> Walk:
     return Walk(names, stamps if is_settled else None)
 
 
-def remembered_listing(location: Location, source: Source) -> Index | None:
+def remembered_listing(location: Location, source: Source) -> tuple[Index, Doubts] | None:
     """The listing from the last time that this folder opened as a file per row, if it has not changed since."""
     if not isinstance(folder := location.folder, LocalFolder) or location.names is not None:
         return None
@@ -62,7 +63,7 @@ def remembered_listing(location: Location, source: Source) -> Index | None:
         note = json.loads(_note_path(location, source).read_bytes())
         if all(_stamp(folder.path, name) == stamp for name, stamp in note["stamps"].items()):
             path = str(location.cache.path / "listings" / note["listing"])
-            return Index.read(LocalFile(path, os.stat(path)))
+            return Index.read(LocalFile(path, os.stat(path))), tuple(note["doubts"])
     return None
 
 
@@ -84,11 +85,14 @@ def make_listing(location: Location, source: Source, found: Walk, format: str, e
 
     digest = hashlib.sha256(os.fsencode("\0".join(names))).hexdigest()
     key = json.dumps([VERSION, format, is_list, digest, labels and labels.identity])
-    file = location.cache.entry("listings", key, write)
+    return Index.read(location.cache.entry("listings", key, write))
+
+
+def remember_listing(location: Location, source: Source, found: Walk, listing: Index, doubts: Doubts) -> None:
+    """The doubts are kept too, since the next opening passes over the checks that found them."""
     if found.stamps is not None:
-        note = {"listing": os.path.basename(file.path), "stamps": found.stamps}
+        note = {"listing": os.path.basename(listing.file.label), "stamps": found.stamps, "doubts": doubts}
         _leave_note(_note_path(location, source), json.dumps(note))
-    return Index.read(file)
 
 
 def _leave_note(path: Path, text: str) -> None:
@@ -99,7 +103,7 @@ def _leave_note(path: Path, text: str) -> None:
 
 
 def _note_path(location: Location, source: Source) -> Path:
-    key = json.dumps([VERSION, location.folder.label, source.format, source.layout])
+    key = json.dumps([VERSION, location.folder.label, source.format, source.layout, repr(source.fields)])
     return location.cache.path / "listings" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
 
 

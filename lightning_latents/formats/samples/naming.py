@@ -14,6 +14,11 @@ from lightning_latents.storage.files.location import natural_key
 
 LABELS_FILE = "dataset.json"
 
+DOTS_IN_TARS = (
+    "In a tar, a row's key ends at the first dot of a file's name. If the dots are part of the rows' names, unpack it "
+    'and give the folder with layout="samples", or write it again with "_" in their place.'
+)
+
 _MOST_PREFIXES = 64
 _PREFIX = re.compile(r"[A-Za-z][\w.-]*|")
 
@@ -55,10 +60,13 @@ def group_rows(label: str, names: Iterable[str], main: Collection[str] = (), *, 
     places = {key: place for place, key in enumerate(dict.fromkeys(as_key(p[1]) for p in parts if p[2] in leading))}
     parts = [part for part in parts if as_key(part[1]) in places]
     counts = Counter(role for _, _, role in parts)
+    if webdataset:
+        _refuse_dots_in_keys(label, counts, len(places))
     if len(counts) > MOST_FIELDS or len(counts) * len(places) > _MOST_PREFIXES * len(parts):
         raise LatentsError(
             f"The names in {label} end in {len(counts):,} different ways ({examples(counts)}), so they do not form "
-            "rows with the same fields. A row's files share their name up to the first dot: rename them."
+            "rows with the same fields. "
+            + (DOTS_IN_TARS if webdataset else "A row's files share their name up to the first dot: rename them.")
         )
     roles: dict[str, list[str | None]] = {role: [None] * len(places) for role in sorted(counts)}
     for name, stem, role in parts:
@@ -67,6 +75,17 @@ def group_rows(label: str, names: Iterable[str], main: Collection[str] = (), *, 
             raise LatentsError(f"{roles[role][place]!r} and {name!r} in {label} name the same row. Remove one.")
         roles[role][place] = name
     return Rows(list(places), roles)
+
+
+def _refuse_dots_in_keys(label: str, counts: Counter[str], rows: int) -> None:
+    """Names like `img.001.npy` or `photo_1.2345.npy` would give each file a field of its own. `counts` is by role."""
+    unique = [role for role, count in counts.items() if count == 1 and "." in role and role[0].isdigit()]
+    has_common_field = rows > 1 and rows in counts.values()
+    if len(unique) > 2 and 2 * len(unique) > len(counts) and not has_common_field:
+        raise LatentsError(
+            f"The {counts.total():,} files of {label} would be {rows:,} rows with {len(counts):,} different fields, "
+            f"such as {examples(unique, 3)}. {DOTS_IN_TARS}"
+        )
 
 
 def _split_at_first_dot(stem: str, extension: str) -> tuple[str, str]:

@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 
 from lightning_latents.errors import LatentsError
 from lightning_latents.storage.cache.shard_cache import Entry
+from lightning_latents.storage.files.links import broken_link, leads_upward
 from lightning_latents.storage.memory.maps import Map
 
 HEAD_BYTES = 4096
@@ -70,13 +71,16 @@ class Folder(ABC):
             raise LatentsError(f"The index of {self.label} names {name!r}, which lies outside it. Write it again.")
         file = self.find(name)
         if file is None:
-            raise LatentsError(f"{name!r} is missing from {self.label}. Restore the file, or copy the folder again.")
+            raise self._missing(name)
         if size is not None and file.size != size:
             raise LatentsError(
                 f"{file.label} has {file.size:,} bytes, but its index says {size:,}. "
                 "It was truncated or replaced: restore it, or copy it again."
             )
         return file
+
+    def _missing(self, name: str) -> LatentsError:
+        return LatentsError(f"{name!r} is missing from {self.label}. Restore the file, or copy the folder again.")
 
     def walk(self) -> Iterator[str]:
         """The names of all files at any depth, in no particular order."""
@@ -127,6 +131,9 @@ class LocalFolder(Folder):
             raise LatentsError(f"Cannot read {path}: {error.strerror}. Restore it or its permissions.") from error
         return LocalFile(path, status) if stat.S_ISREG(status.st_mode) else None
 
+    def _missing(self, name: str) -> LatentsError:
+        return broken_link(os.path.join(self.path, name)) or super()._missing(name)
+
     def children(self, name: str = "") -> tuple[list[str], list[str]]:
         path = os.path.join(self.path, name)
         folders: list[str] = []
@@ -138,7 +145,7 @@ class LocalFolder(Folder):
                         continue
                     if not entry.is_dir():
                         files.append(entry.name)
-                    elif not (entry.is_symlink() and _leads_upward(entry.path, self.path)):
+                    elif not (entry.is_symlink() and leads_upward(entry.path, self.path)):
                         folders.append(entry.name)
         except OSError as error:
             raise LatentsError(f"Cannot list {path}: {error.strerror}. Restore it or its permissions.") from error
@@ -147,13 +154,3 @@ class LocalFolder(Folder):
 
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
-
-
-def _leads_upward(link: str, root: str) -> bool:
-    """Whether a link points to a folder on the way to it, so that following it would never end."""
-    target, parent = os.path.realpath(link), os.path.dirname(link)
-    while len(parent) >= len(root.rstrip(os.sep)) and parent != os.sep:
-        if os.path.commonpath([target, os.path.realpath(parent)]) == target:
-            return True
-        parent = os.path.dirname(parent)
-    return False

@@ -13,7 +13,11 @@ from lightning_latents.errors import LatentsError
 from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.cache.fetched import CopiedFolder
 from lightning_latents.storage.files.base import Folder, LocalFolder
+from lightning_latents.storage.files.links import refuse_broken_folder_links, refuse_broken_link
 from lightning_latents.storage.remote.urls import find_urls
+
+_BRACE_RANGE = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")
+_BRACE_CHOICE = re.compile(r"\{[^{}]*,[^{}]*\}")
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ def find_location(source: Source) -> Location:
     cache = Cache.of(source)
     patterns = [str(path) for path in source.path] if isinstance(source.path, tuple) else [str(source.path)]
     if any(map(is_url, patterns)):
+        for pattern in patterns:
+            _refuse_brace_range(pattern)
         remote, matches = find_urls(patterns, source.storage_options, cache)
         names = matches and tuple(name for found in matches for name in sorted(found, key=natural_key))
         return Location(remote, names or None, cache)
@@ -61,13 +67,41 @@ def find_location(source: Source) -> Location:
 
 
 def _expand(path: str) -> Sequence[str]:
+    """The path itself if it exists, and otherwise what it matches as a glob."""
     if os.path.exists(path):
         return [path]
-    if not any(character in path for character in "*?["):
-        raise LatentsError(f"{path} does not exist. Correct the path; a relative one starts at the working directory.")
     # The folders on the way may have brackets in their names.
     folder = next(parent for parent in Path(path).parents if os.path.isdir(parent))
-    pattern = os.path.join(glob.escape(str(folder)), Path(path).relative_to(folder))
-    if matches := glob.glob(pattern, recursive=True):
+    parts = Path(path).relative_to(folder).parts
+    refuse_broken_link(os.path.join(folder, parts[0]))
+
+    def match(parts: Sequence[str]) -> list[str]:
+        return glob.glob(os.path.join(glob.escape(str(folder)), *parts), recursive=True)
+
+    # A glob passes over a folder that it cannot enter.
+    for depth in range(1, len(parts)):
+        refuse_broken_folder_links("", match(parts[:depth]))
+    matches = match(parts)
+    if matches:
         return sorted(matches, key=natural_key)
-    raise LatentsError(f"No file matches {path}. Correct the pattern.")
+
+    _refuse_brace_range(path)
+    if _BRACE_CHOICE.search(path):
+        raise LatentsError(f"Braces are not expanded in {path}. Give a list of files or globs, one for each choice.")
+    if any(character in path for character in "*?["):
+        raise LatentsError(f"No file matches {path}. Correct the pattern.")
+    raise LatentsError(f"{path} does not exist. Correct the path; a relative one starts at the working directory.")
+
+
+def _refuse_brace_range(path: str) -> None:
+    """WebDataset's `shard-{000..009}.tar`. A glob could match more than the range, so the advice is a list."""
+    match = _BRACE_RANGE.search(path)
+    if match is None:
+        return
+    first, last = match.groups()
+    width = f":0{len(first)}" if first.startswith("0") and len(first) > 1 else ""
+    template = f"{path[: match.start()]}{{n{width}}}{path[match.end() :]}"
+    raise LatentsError(
+        f"Brace ranges are not expanded in {path}. Give a list of the files, such as "
+        f"[f{template!r} for n in range({int(first)}, {int(last) + 1})], or a glob that matches just these."
+    )

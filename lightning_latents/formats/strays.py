@@ -1,0 +1,193 @@
+"""Notice files that may not belong to the data, such as copies and leftovers, and shards that may be missing.
+
+Only a shard that is provably read twice is refused. All else is a doubt, which a list of the files settles.
+"""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain, pairwise
+
+from lightning_latents.errors import LatentsError, examples
+from lightning_latents.formats.base import Table, sample_files
+from lightning_latents.formats.names import NUMBER, last_part, pattern_of, split_name
+from lightning_latents.formats.saves import SHARD_COUNT
+from lightning_latents.storage.files.links import find_aliases
+from lightning_latents.storage.files.location import Location
+
+# What browsers, file managers, Jupyter and people add to the name of a file or folder, and folders made for copies.
+_COPY_MARK = re.compile(
+    r"(?: ?\([0-9]+\)| \([^()/]*copy[^()/]*\)|(?: - |[-_. ])(?:copy(?: ?[0-9]+)?|bak|backup|old|orig|tmp|checkpoint))"
+    r"(?=/|$)|(?<![^/])(?:copy of |(?:bak|backup|old|tmp)/)",
+    re.IGNORECASE,
+)
+_WORK_FOLDER = re.compile(r"(?<![^/])(?:_temporary|_delta_log)/")
+_MOST_OUTSIDERS = 2
+_SECONDS_BETWEEN_SAVES = 1
+_SETTLE = "If all are data, give a list of the files as the path."
+
+
+def doubt_files(location: Location, names: Sequence[str], all_names: Sequence[str], table: Table) -> str | None:
+    """The first reason to think that `names`, which `table` has read from a folder or a glob, are not the data."""
+    if len(names) < 2:
+        return None
+    files = _Files(location, names, table)
+    doubts = [files.aliases(), files.copies(), files.outsiders()]
+    if location.names is None and not files.are_rows and len(table.shard_rows) > 1:
+        doubts += [_work_folders(location, all_names), files.gaps(), files.leftovers()]
+    return next(chain(*doubts), None)
+
+
+class _Files:
+    """The files of a table. Each method yields the doubts of one kind."""
+
+    def __init__(self, location: Location, names: Sequence[str], table: Table) -> None:
+        self._location = location
+        self._label = location.label
+        self._names = names
+        self._table = table
+        self._are_shards = len(table.shard_rows) == len(names)
+        self.are_rows = table.layout == "samples" and not self._are_shards
+
+    def aliases(self) -> Iterator[str]:
+        if self._location.folder.is_remote:
+            return
+        root = self._location.folder.label
+        for pair in find_aliases(root, self._names):
+            problem = f"{pair[0]!r} and {pair[1]!r} in {self._label} are links to one file"
+            is_symbolic = len({os.path.realpath(os.path.join(root, name)) for name in pair}) == 1
+            if is_symbolic:
+                self._refuse_if_read_twice(pair[0], problem)
+            # Tools that save space make hard links of rows that happen to be equal.
+            if is_symbolic or self._has_own_rows(pair[0]):
+                yield f"{problem}, which is read twice. Remove one of them. {_SETTLE}"
+
+    def copies(self) -> Iterator[str]:
+        # The extension does not count: `a.tar` is `a.tar.gz` unpacked. A row's files do share their stem.
+        originals: dict[str, str] = {}
+        for name in self._names:
+            originals.setdefault(split_name(name)[0], name)
+            originals[name] = name  # `np.save` to "a.npy.tmp" writes "a.npy.tmp.npy".
+        for name in self._names:
+            stem = split_name(name)[0]
+            unmarked = _COPY_MARK.sub("", stem)
+            original = originals.get(unmarked, name)
+            if original == name or (self.are_rows and unmarked == stem):
+                continue
+            problem = f"{name!r} in {self._label} looks like a copy of {original!r}"
+            if self._look_equal(name, original):
+                self._refuse_if_read_twice(name, problem)
+            elif self.are_rows and stem.endswith(")"):
+                continue  # A browser also numbers different files that came with one name.
+            elif not (self.are_rows or self._are_shards):
+                continue  # It is a field of its own, as `logits_old` is beside `logits`.
+            yield f"{problem}, and both are read. Move the copy elsewhere. {_SETTLE}"
+
+    def outsiders(self) -> Iterator[str]:
+        """A file or two beside one numbered series: the shards merged into one, or statistics."""
+        if not (self._are_shards or self.are_rows):
+            return
+        patterns = [pattern_of(last_part(name)) for name in self._names]
+        series, length = Counter(patterns).most_common(1)[0]
+        if not 0 < len(patterns) - length <= min(_MOST_OUTSIDERS, length - 1):
+            return
+        odd = [name for name, pattern in zip(self._names, patterns, strict=True) if pattern != series]
+        if self._are_shards and 2 * self._rows_of(odd[0]) == self._table.rows:
+            problem = f"{odd[0]!r} in {self._label} has as many rows as all the other files, so it may be them merged"
+        elif self._location.names is None and "#" in series and all(map(self._is_unrelated, odd)):
+            problem = f"{self._label} holds {examples(odd)} beside {length:,} files named like {series!r}"
+        else:
+            return
+        yield f"{problem}. All are read. Move what is not data elsewhere. {_SETTLE}"
+
+    def gaps(self) -> Iterator[str]:
+        """Numbers that a series of shards skips or repeats. Offsets, times and hashes skip more than they use."""
+        names = [name for name in self._names if not SHARD_COUNT.search(name)]
+        first_names: dict[tuple[str, tuple[int, ...]], str] = {}
+        runs: dict[tuple[str, tuple[int, ...]], dict[int, str]] = {}
+        for name in names:
+            pattern = pattern_of(name)
+            numbers = tuple(map(int, NUMBER.findall(split_name(name)[0])))
+            first = first_names.setdefault((pattern, numbers), name)
+            if first != name:
+                yield f"{first!r} and {name!r} in {self._label} have the same number. Remove the older. {_SETTLE}"
+            for place, number in enumerate(numbers):
+                runs.setdefault((pattern, numbers[:place]), {}).setdefault(number, name)
+
+        last_numbers = sorted(numbers[-1] for _, numbers in first_names if numbers)
+        if all(after == before + 1 for before, after in pairwise(last_numbers)):
+            return  # The series take turns, as in `rank0_step0`, `rank1_step1`, `rank0_step2`.
+        for run in runs.values():
+            skipped = max(run) - min(run) + 1 - len(run)
+            if 0 < skipped < len(run):
+                before, after = next(pair for pair in pairwise(sorted(run)) if pair[1] > pair[0] + 1)
+                yield (
+                    f"{self._label} has no shard between {run[before]!r} and {run[after]!r}, so rows may be missing. "
+                    "Restore it, or give a glob as the path to read just what it matches."
+                )
+
+    def leftovers(self) -> Iterator[str]:
+        """A shorter save over a longer one leaves a short shard in the middle, and only older files after it."""
+        if not self._are_shards or self._location.folder.is_remote or len(set(map(pattern_of, self._names))) > 1:
+            return
+        rows = self._table.shard_rows.tolist()
+        last = next((shard for shard in range(len(rows) - 1) if rows[shard] != rows[0]), None)
+        if last is None or rows[last] > rows[0]:
+            return
+        times = [os.path.getmtime(os.path.join(self._location.folder.label, name)) for name in self._names]
+        if max(times[last + 1 :]) + _SECONDS_BETWEEN_SAVES < min(times[: last + 1]):
+            yield (
+                f"In {self._label}, {self._names[last]!r} is short, like the last shard of a save, and the files from "
+                f"{self._names[last + 1]!r} on are older. They are read, but may be left from an earlier save. "
+                f"Remove them. {_SETTLE}"
+            )
+
+    def _is_unrelated(self, name: str) -> bool:
+        """Among rows, a class of one, such as `fox_1` after `cat_9`, is no stranger."""
+        return self._are_shards or not NUMBER.search(last_part(split_name(name)[0]))
+
+    def _rows_of(self, name: str) -> int:
+        return int(self._table.shard_rows[self._names.index(name)])
+
+    def _has_own_rows(self, name: str) -> bool:
+        return self._are_shards and self._rows_of(name) > 0
+
+    def _refuse_if_read_twice(self, name: str, problem: str) -> None:
+        if self._has_own_rows(name):
+            raise LatentsError(
+                f"{problem}, so the same {self._rows_of(name):,} rows would come twice. Remove one of them, or give a "
+                "list of the files that you mean as the path."
+            )
+
+    def _look_equal(self, *names: str) -> bool:
+        """By the size and a sample of the content."""
+        files = [self._location.folder.find(name) for name in names]
+        return len({tuple(sample_files([file])) if file else None for file in files}) == 1
+
+
+def _work_folders(location: Location, all_names: Sequence[str]) -> Iterator[str]:
+    """Spark keeps failed attempts, and Delta Lake keeps removed files, among the data."""
+    for match in filter(None, map(_WORK_FOLDER.search, all_names)):
+        yield (
+            f"{location.label} holds the folder {match[0]!r}, whose writer leaves files behind that are no longer "
+            "part of the data. All are read. Give a list of the current files as the path."
+        )
+
+
+def doubt_passed_over(location: Location, names: Sequence[str], others: Sequence[str]) -> str | None:
+    """A lone file can be chosen for the number in its name, as `stats_v2.pt` is beside a larger `latents.npy`."""
+    if len(names) > 1 or not others:
+        return None
+
+    def size(name: str) -> int:
+        file = location.folder.find(name)
+        return file.size if file else 0
+
+    largest = max(others, key=size)
+    if size(largest) <= size(names[0]):
+        return None
+    return (
+        f"{location.label} is read from {names[0]!r}, and the larger {largest!r} is passed over. "
+        "Give the file that you mean as the path."
+    )
