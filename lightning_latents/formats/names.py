@@ -4,23 +4,12 @@ import re
 from collections.abc import Iterable, Sequence
 
 from lightning_latents.errors import LatentsError, examples
+from lightning_latents.formats.registry import FILE_FORMATS
 from lightning_latents.storage.files.base import is_hidden
-
-_FORMATS = {
-    **{name: name for name in ("npy", "npz", "safetensors", "pt", "zip", "tar", "parquet", "arrow")},
-    "pth": "pt",
-    "sft": "safetensors",
-    "tgz": "tar",
-    "tar.gz": "tar",
-    "pq": "parquet",
-    "feather": "arrow",
-    "bin": "tokens",
-}
-FILE_FORMATS = tuple(dict.fromkeys(_FORMATS.values()))
-ROW_FORMATS = ("npy", "npz", "safetensors", "pt")  # of which a file can be a row
 
 NUMBER = re.compile(r"([0-9]+)")
 
+_FORMATS = {extension: format for format, entry in FILE_FORMATS.items() for extension in entry.extensions}
 _SPLIT = re.compile(r"(?<![a-z])(train|val|eval|test|dev)(?:ing|id|idation)?(?![a-z])")
 
 
@@ -30,7 +19,12 @@ def split_name(name: str) -> tuple[str, str]:
     if not stem or "/" in extension:
         return name, ""
     extension = extension.lower()
-    return (stem[:-4], "tar.gz") if extension == "gz" and stem.lower().endswith(".tar") else (stem, extension)
+    if "." in stem:
+        inner_stem, _, inner_extension = stem.rpartition(".")
+        double_extension = f"{inner_extension.lower()}.{extension}"
+        if double_extension in _FORMATS:
+            return inner_stem, double_extension
+    return stem, extension
 
 
 def format_of_extension(extension: str) -> str | None:
@@ -61,14 +55,16 @@ def last_part(path: str) -> str:
 
 
 def is_hidden_member(name: str) -> bool:
-    return (name.startswith((".", "__")) or "/." in name) and any(map(is_hidden, name.split("/")))
+    may_be_hidden = name.startswith((".", "__")) or "/." in name  # Far quicker, and an archive can have millions.
+    return may_be_hidden and any(map(is_hidden, name.split("/")))
 
 
 def refuse_mixed_splits(label: str, names: Iterable[str], way_out: str) -> None:
     """Training on a folder's validation rows would go unnoticed."""
     splits: dict[str, str] = {}
     for name in names:
-        if match := _SPLIT.search(name.lower()):
+        match = _SPLIT.search(name.lower())
+        if match:
             splits.setdefault(match[1], name)
     if len(splits) > 1:
         raise LatentsError(

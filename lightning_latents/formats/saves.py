@@ -1,4 +1,4 @@
-"""Refuse shards that are not those of one whole save, where their names or an index say what that would be."""
+"""Which shards make up one whole save, where their names or an index tell. Any others are refused."""
 
 import json
 import posixpath
@@ -13,8 +13,14 @@ from lightning_latents.storage.files.location import Location
 SHARD_COUNT = re.compile(r"([0-9]+)[-_]of[-_]([0-9]+)")
 
 _CONTENT_HASH = re.compile(r"-[0-9a-f]{16}(?=\.)")  # as in Hugging Face's train-00000-of-00002-<hash>.parquet
+_HUGGING_FACE_CACHE = re.compile(r"(?:^|/)cache-[0-9a-f]{16}(?:_[0-9]+_of_[0-9]+)?\.arrow$")
 _LARGEST_INDEX = 2**26
 _LIST_THEM = "Remove the files of the other save, or give a list of the files that you mean as the path."
+
+
+def without_hugging_face_caches(names: list[str]) -> list[str]:
+    """`Dataset.map` and `shuffle` leave their results beside the shards, and the rows would come twice."""
+    return [name for name in names if not _HUGGING_FACE_CACHE.search(name)] or names
 
 
 def check_shard_counts(location: Location, names: Sequence[str]) -> None:

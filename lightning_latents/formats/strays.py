@@ -11,7 +11,8 @@ from itertools import chain, pairwise
 
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.base import Table, sample_files
-from lightning_latents.formats.names import NUMBER, last_part, pattern_of, split_name
+from lightning_latents.formats.chosen import ChosenFiles
+from lightning_latents.formats.names import NUMBER, format_of, last_part, pattern_of, split_name
 from lightning_latents.formats.saves import SHARD_COUNT
 from lightning_latents.storage.files.links import find_aliases
 from lightning_latents.storage.files.location import Location
@@ -28,19 +29,19 @@ _SECONDS_BETWEEN_SAVES = 1
 _SETTLE = "If all are data, give a list of the files as the path."
 
 
-def doubt_files(location: Location, names: Sequence[str], all_names: Sequence[str], table: Table) -> str | None:
-    """The first reason to think that `names`, which `table` has read from a folder or a glob, are not the data."""
-    if len(names) < 2:
-        return None
-    files = _Files(location, names, table)
-    doubts = [files.aliases(), files.copies(), files.outsiders()]
-    if location.names is None and not files.are_rows and len(table.shard_rows) > 1:
-        doubts += [_work_folders(location, all_names), files.gaps(), files.leftovers()]
+def doubt_files(files: ChosenFiles, table: Table) -> str | None:
+    """The first reason to think that the files, which `table` has read from a folder or a glob, are not the data."""
+    if len(files.names) == 1:
+        return _doubt_lone_file(files)
+    checks = _Checks(files.location, files.names, table)
+    doubts = [checks.aliases(), checks.copies(), checks.outsiders()]
+    if files.location.names is None and not checks.are_rows and len(table.shard_rows) > 1:
+        doubts += [_work_folders(files.location, files.found.names), checks.gaps(), checks.leftovers()]
     return next(chain(*doubts), None)
 
 
-class _Files:
-    """The files of a table. Each method yields the doubts of one kind."""
+class _Checks:
+    """The checks on the files of a table. Each method yields the doubts of one kind."""
 
     def __init__(self, location: Location, names: Sequence[str], table: Table) -> None:
         self._location = location
@@ -175,9 +176,12 @@ def _work_folders(location: Location, all_names: Sequence[str]) -> Iterator[str]
         )
 
 
-def doubt_passed_over(location: Location, names: Sequence[str], others: Sequence[str]) -> str | None:
+def _doubt_lone_file(files: ChosenFiles) -> str | None:
     """A lone file can be chosen for the number in its name, as `stats_v2.pt` is beside a larger `latents.npy`."""
-    if len(names) > 1 or not others:
+    location = files.location
+    (chosen,) = files.names
+    others = [name for name in files.found.names if format_of(name) not in (None, files.format)]
+    if files.source.format is not None or not others:
         return None
 
     def size(name: str) -> int:
@@ -185,9 +189,9 @@ def doubt_passed_over(location: Location, names: Sequence[str], others: Sequence
         return file.size if file else 0
 
     largest = max(others, key=size)
-    if size(largest) <= size(names[0]):
+    if size(largest) <= size(chosen):
         return None
     return (
-        f"{location.label} is read from {names[0]!r}, and the larger {largest!r} is passed over. "
+        f"{location.label} is read from {chosen!r}, and the larger {largest!r} is passed over. "
         "Give the file that you mean as the path."
     )

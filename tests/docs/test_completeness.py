@@ -8,7 +8,7 @@ import pytest
 
 import lightning_latents
 from lightning_latents import Choice, Field, Join, Pad, Source, transforms
-from lightning_latents.formats.detect import FORMATS
+from lightning_latents.formats.registry import FORMATS
 from tests.docs.runner import read
 
 

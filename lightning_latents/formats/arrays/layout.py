@@ -19,6 +19,7 @@ from lightning_latents.formats.arrays.hints import FEW, Arrays, are_alike, commo
 from lightning_latents.formats.arrays.open import npz_array, read_arrays
 from lightning_latents.formats.arrays.series import arrange
 from lightning_latents.formats.base import Layout, spread
+from lightning_latents.formats.chosen import ChosenFiles
 from lightning_latents.formats.names import last_part, pattern_of, refuse_mixed_splits, split_name
 from lightning_latents.formats.samples.naming import has_prefixes
 from lightning_latents.formats.samples.values import npz_members
@@ -134,14 +135,14 @@ class Readings:
         return len(self.names)
 
 
-def choose_layout(
-    format: str, location: Location, names: Sequence[str], allow_pickle: bool, wanted: Collection[str]
-) -> tuple[Layout, str | None]:
+def choose_layout(files: ChosenFiles) -> tuple[Layout, str | None]:
     """The layout and, for "samples", the doubt. `doubt_stacked` gives the other's, once all headers have been read."""
+    location = files.location
+    names = files.names
     if len(names) == 1:
-        if format == "npy":
+        if files.format == "npy":
             return "stacked", None
-        return _layout_of_members(format, location, names[0], allow_pickle), None
+        return _layout_of_members(files.format, location, names[0], files.source.allow_pickle), None
 
     patterns = {pattern_of(name).lower() for name in names}
     file_patterns = set(map(last_part, patterns))
@@ -155,15 +156,15 @@ def choose_layout(
             groups += sorted(pattern for pattern in file_patterns if "#" in pattern)
         refuse_mixed_splits(location.label, groups, 'If they are classes, set layout="samples".')
 
-    files = _Prober(format, location, allow_pickle)
-    readings = files.readings(names, may_be_series=has_series)
+    prober = _Prober(files.format, location, files.source.allow_pickle)
+    readings = prober.readings(names, may_be_series=has_series)
     # The names of folders count only if the files in them could hold several rows.
     may_hold_rows = max(map(common_length, readings.probes)) > 1
     names_pieces = has_series and hints.name_pieces(patterns if may_hold_rows else file_patterns)
     layout = _layout_of_files(readings, has_series, names_pieces)
     if layout == "stacked":
         return layout, None
-    return layout, readings.doubt(layout, wanted)
+    return layout, readings.doubt(layout, files.wanted())
 
 
 def doubt_stacked(

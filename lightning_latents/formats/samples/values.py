@@ -7,7 +7,8 @@ from functools import partial
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.arrays import npy, safetensors, zips
 from lightning_latents.formats.arrays.blobs import Blob, Part, Value, not_valid
-from lightning_latents.formats.names import ROW_FORMATS, format_of_extension, is_hidden_member, split_name
+from lightning_latents.formats.names import format_of_extension, is_hidden_member, split_name
+from lightning_latents.formats.registry import ROW_FORMATS
 
 Parser = Callable[[Blob], Mapping[str, Value]]
 

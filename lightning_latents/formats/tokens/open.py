@@ -1,20 +1,26 @@
 """Open files of tokens, or flat arrays in other formats, as a table of blocks."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 
-from lightning_latents.config import Source
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.arrays.open import read_shards
-from lightning_latents.formats.tokens.blocks import TokenTable
+from lightning_latents.formats.chosen import ChosenFiles
+from lightning_latents.formats.indexed import indexed_format
+from lightning_latents.formats.tokens.blocks import FIELD, TokenTable
 from lightning_latents.formats.tokens.padding import warn_of_filler
 from lightning_latents.formats.tokens.streams import find_token_arrays, read_token_files
-from lightning_latents.storage.files.location import Location
 
 
-def open_tokens(
-    format: str, location: Location, names: Sequence[str], source: Source, declared: Sequence[str]
-) -> TokenTable:
-    """`declared` has each dtype that `source.fields` gives the tokens."""
+def open_tokens(files: ChosenFiles) -> TokenTable:
+    format = files.format
+    location = files.location
+    source = files.source
+    if source.format is None and indexed_format(replace(location, names=(files.names[0],))):
+        raise LatentsError(
+            f"{location.label} holds LitData chunks, such as {files.names[0]!r}. Give the folder of their index."
+        )
+    names = files.as_shards()
+    declared = [field.dtype for name, field in files.declared() if name == FIELD and field.dtype]
     if format == "tokens":
         streams = read_token_files(location, names, declared)
     else:

@@ -1,0 +1,136 @@
+"""Choose the files that hold the data. A folder may hold statistics, notes and labels besides."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from lightning_latents.config import Choice, Field, Source
+from lightning_latents.errors import LatentsError, examples
+from lightning_latents.formats.arrays.blobs import refuse_lfs_pointer
+from lightning_latents.formats.names import format_of, is_series, refuse_mixed_splits, split_name
+from lightning_latents.formats.registry import FILE_FORMATS, FORMATS, ROW_FORMATS
+from lightning_latents.formats.samples.listing import Walk
+from lightning_latents.formats.samples.naming import in_natural_order
+from lightning_latents.formats.saves import check_indexes, check_shard_counts, without_hugging_face_caches
+from lightning_latents.storage.files.location import Location
+
+_REWRITE = "Save the rows with LatentWriter."
+_ADVICE_BY_EXTENSION = {
+    **dict.fromkeys(["pkl", "pickle", "joblib"], f"Whole pickles are not read, since they can run code. {_REWRITE}"),
+    **dict.fromkeys(["h5", "hdf5", "mdb", "zarr", "tfrecord"], f"That format is not read. {_REWRITE}"),
+    **dict.fromkeys(["csv", "tsv", "jsonl", "ndjson"], "Give the table's file, or a glob of its files."),
+}
+_MAGIC_BYTES = 64
+
+
+@dataclass(frozen=True)
+class ChosenFiles:
+    """The files of one format that a source's path leads to. The opener of a `FileFormat` is given these."""
+
+    format: str
+    location: Location
+    names: Sequence[str]  # in the order of their rows
+    found: Walk  # everything that the path leads to, in any format
+    source: Source
+
+    @property
+    def are_listed(self) -> bool:
+        """Whether the path is a list of files, which is taken at its word."""
+        return isinstance(self.source.path, tuple)
+
+    def as_shards(self) -> Sequence[str]:
+        """The names, after checking that they are the shards of one split and of one whole save."""
+        if self.location.names is None:
+            refuse_mixed_splits(self.location.label, self.names, "A glob that matches them all reads them as one.")
+            check_indexes(self.location, self.names, self.found.names)
+        if not self.are_listed:
+            check_shard_counts(self.location, self.names)
+        return self.names
+
+    def wanted(self) -> list[str]:
+        """The stored fields that `Source.fields` names."""
+        return [name for name, _ in self.declared()]
+
+    def declared(self) -> Iterator[tuple[str, Field]]:
+        """Each stored field that `Source.fields` names, with what it says about it."""
+        fields = cast(Mapping[str, Field | Choice], self.source.fields or {})
+        for output, field in fields.items():
+            options = [field] if isinstance(field, Field) else cast(Sequence[Field], field.options)
+            for option in options:
+                names = option.name if isinstance(option.name, tuple) else [option.name]
+                for name in names:
+                    yield (output if name is None else str(name)), option
+
+
+def choose_files(location: Location, found: Walk, source: Source) -> ChosenFiles:
+    """The files of `source.format` among those that were found or, if it is not given, those of the main format."""
+    by_format: dict[str, list[str]] = {}
+    for name in found.names:
+        format = format_of(name)
+        if format is not None:
+            by_format.setdefault(format, []).append(name)
+
+    if source.format is not None:
+        format = source.format
+    elif by_format:
+        format = _main_format(location, by_format)
+    else:
+        format = _format_by_magic(location, found.names)
+    if format not in by_format and not location.names:
+        raise LatentsError(
+            f"{location.label} holds no {format} file, but {examples(sorted(found.names)) or 'nothing'}. "
+            "Correct the path or the format, or name the files with a glob."
+        )
+
+    names = by_format.get(format, found.names)
+    if location.names is None:
+        names = without_hugging_face_caches(names)
+    if isinstance(source.path, tuple):
+        _refuse_repeats(names)
+    else:
+        names = in_natural_order(names)
+    return ChosenFiles(format, location, names, found, source)
+
+
+def _main_format(location: Location, by_format: Mapping[str, Sequence[str]]) -> str:
+    """The only format that has a series of files, unless the others are more fields of the same rows."""
+    candidates = {format: names for format, names in by_format.items() if is_series(names)} or by_format
+    main = max(sorted(candidates), key=lambda format: len(candidates[format]))
+    if len(candidates) > 1 and not _share_rows(candidates, main):
+        counts = [f"{len(names):,} {format} (such as {min(names)!r})" for format, names in candidates.items()]
+        raise LatentsError(
+            f"{location.label} holds files of several formats: {', '.join(counts)}. Choose with format= or a glob."
+        )
+    return main
+
+
+def _share_rows(by_format: Mapping[str, Sequence[str]], main: str) -> bool:
+    """Whether each file belongs to a row of the main format, as `7.pt` does to `7.npy`."""
+    keys = {name.partition(".")[0] for name in by_format[main]}
+    all_keys = {name.partition(".")[0] for names in by_format.values() for name in names}
+    return len(keys) > 1 and keys == all_keys and all(format in ROW_FORMATS for format in by_format)
+
+
+def _format_by_magic(location: Location, names: Sequence[str]) -> str:
+    """The format of files that have no known extension. Only files that the path names are looked into."""
+    if location.names:
+        file = location.folder.file(names[0])
+        refuse_lfs_pointer(file)
+        head = file.read(0, _MAGIC_BYTES)
+        for format, entry in FILE_FORMATS.items():
+            if entry.magic and head.startswith(entry.magic):
+                return format
+
+    extensions = (split_name(name)[1] for name in names)
+    advice = next(filter(None, map(_ADVICE_BY_EXTENSION.get, extensions)), "Correct the path, or set format=.")
+    raise LatentsError(
+        f"{location.label} holds no data in a known format, but {examples(sorted(names)) or 'nothing'}. {advice} "
+        f"The formats are {', '.join(FORMATS)}."
+    )
+
+
+def _refuse_repeats(names: Sequence[str]) -> None:
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
+        raise LatentsError(f"`path` lists {examples(repeated)} more than once. List each file once.")

@@ -1,0 +1,76 @@
+"""The formats, one entry each. `detect.py` knows them only through this list.
+
+An entry names its functions as "module:function", below this package. They are imported when they are first needed,
+since some take pyarrow or torch with them. That also lets every format import this module.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_latents.formats.base import Layout
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """A way to store rows."""
+
+    has_blocks: bool = False  # its rows can be blocks of `block_size` tokens
+
+
+@dataclass(frozen=True)
+class FileFormat(Format):
+    """A format whose files are picked out of a folder by their extension."""
+
+    opener: str  # ChosenFiles -> Table
+    extensions: tuple[str, ...]
+    layouts: tuple[Layout, ...] = ("stacked",)
+    magic: bytes | None = None  # the first bytes, by which a file with another extension is known
+
+
+@dataclass(frozen=True)
+class ArrayFormat(FileFormat):
+    """A format of named arrays. One of its files can be a shard, a row, or a member of an archive."""
+
+    layouts: tuple[Layout, ...] = ("stacked", "samples")
+
+
+@dataclass(frozen=True)
+class PathFormat(Format):
+    """A format that knows which files are its own, as from an index."""
+
+    opener: str  # (Location, Source) -> Table
+    finder: str  # Location -> the name of the format that lies there, or None. Formats can share a finder.
+    guard: str | None = None  # (Location, all of its files) -> None. It refuses the parent folder of datasets.
+
+
+_ARRAYS = "arrays.opener:open_arrays"
+
+# The keys are the values of `Source(format=)` and of `Table.format`. Finders are asked in this order.
+FORMATS: dict[str, FileFormat | PathFormat] = {
+    "latents": PathFormat("latents.table:open_manifest", "latents.finder:find", "latents.finder:refuse_parent"),
+    "mds": PathFormat("mds:open_mds", "indexed:indexed_format", "indexed:refuse_parent"),
+    "litdata": PathFormat("litdata:open_litdata", "indexed:indexed_format", "indexed:refuse_parent", has_blocks=True),
+    "npy": ArrayFormat(_ARRAYS, ("npy",), magic=b"\x93NUMPY"),
+    "npz": ArrayFormat(_ARRAYS, ("npz",)),
+    "safetensors": ArrayFormat(_ARRAYS, ("safetensors", "sft")),
+    "pt": ArrayFormat(_ARRAYS, ("pt", "pth")),
+    "zip": FileFormat("arrays.opener:open_zips", ("zip",), layouts=("stacked", "samples")),
+    "tar": FileFormat("samples.opener:open_archives", ("tar", "tgz", "tar.gz"), layouts=("samples",)),
+    "parquet": FileFormat("tables.opener:open_columnar", ("parquet", "pq"), magic=b"PAR1"),
+    "arrow": FileFormat("tables.opener:open_columnar", ("arrow", "feather"), magic=b"ARROW1"),
+    "tokens": FileFormat("tokens.open:open_tokens", ("bin",), has_blocks=True),
+    "csv": PathFormat("tables.opener:open_text", "tables.opener:find_text"),
+    "jsonl": PathFormat("tables.opener:open_text", "tables.opener:find_text"),
+}
+
+FILE_FORMATS = {name: entry for name, entry in FORMATS.items() if isinstance(entry, FileFormat)}
+PATH_FORMATS = {name: entry for name, entry in FORMATS.items() if isinstance(entry, PathFormat)}
+ROW_FORMATS = tuple(name for name, entry in FORMATS.items() if isinstance(entry, ArrayFormat))
+
+
+def load(function: str) -> Callable[..., Any]:
+    """The function that an entry names."""
+    loaded: Callable[..., Any] = pkgutil.resolve_name(f"{__package__}.{function}")
+    return loaded
