@@ -187,13 +187,13 @@ def test_zeros_after_the_counted_tokens_are_not_tokens(kind, tmp_path):
 def test_the_filler_of_litpkds_files_is_named_with_the_rows_to_exclude(tmp_path):
     filled = np.append(TOKENS[:20], [2] * 44)
     parts = {"a_0": TOKENS[:64], "a_1": filled, "b_0": filled}
-    write(tmp_path, {f"{name}.bin": litpkds(part) for name, part in parts.items()})
+    files = [write_one(tmp_path, f"{name}.bin", litpkds(part)) for name, part in parts.items()]
     with pytest.warns(LatentsWarning, match=re.escape("exclude=[*range(6, 8), *range(10, 12)]")) as caught:
-        assert len(read_all(tmp_path, block_size=16)) == 12
+        assert len(read_all(files, block_size=16)) == 12
     assert len(caught) == 1
     expected = blocks(TOKENS[:64], "uint16") + blocks(filled[:32], "uint16") * 2
-    assert_same(read_all(tmp_path, block_size=16, exclude=[*range(6, 8), *range(10, 12)]), expected)
-    assert len(read_all(tmp_path, block_size=16, exclude=[])) == 12
+    assert_same(read_all(files, block_size=16, exclude=[*range(6, 8), *range(10, 12)]), expected)
+    assert len(read_all(files, block_size=16, exclude=[])) == 12
 
 
 def test_another_programs_index_is_passed_over(tmp_path):
