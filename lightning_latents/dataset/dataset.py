@@ -47,6 +47,8 @@ class LatentDataset(Dataset[Batch]):
         check_weights(configs)
         with probing():
             self._readers = [SourceReader(open_source(source)) for source in configs]
+            for reader in self._readers:
+                reader.check_selected_rows()
             self._outputs = settle_outputs(self._readers)
             self._digests = [take_digests(reader.source, reader.sample) for reader in self._readers]
         self._held_out: list[HeldOut | None] = [None] * len(configs)

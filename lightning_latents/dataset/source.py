@@ -9,9 +9,8 @@ from functools import cached_property
 import numpy as np
 
 from lightning_latents.config import Source
-from lightning_latents.dataset.fields.declared import Fields, settle_fields, stored_names
+from lightning_latents.dataset.fields.declared import Fields, settle_fields
 from lightning_latents.dataset.fields.flatten import flatten
-from lightning_latents.dataset.fields.missing import MissingValues
 from lightning_latents.dataset.join.joined import join_tables
 from lightning_latents.dataset.provenance import check_provenance
 from lightning_latents.dataset.select.expression import Expression
@@ -22,7 +21,6 @@ from lightning_latents.dataset.views import View
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.base import Table
 from lightning_latents.formats.detect import open_table
-from lightning_latents.formats.tables.text_table import TextTable
 from lightning_latents.order.hashing import digest
 from lightning_latents.order.selection import Selection, subsampled
 
@@ -58,9 +56,8 @@ class OpenSource:
         return f"row {row} of source {self.name!r} ({self.table.file_of(row)})"
 
 
-def open_source(source: Source, *, check_values: bool = True) -> OpenSource:
-    """Tools that show what is wrong with a table's values do without `check_values`."""
-    table = main = open_table(source)
+def open_source(source: Source) -> OpenSource:
+    table = open_table(source)
     name = source.name or os.path.basename(table.label.rstrip("/"))
     if source.expect is not None:
         check_provenance(source.expect, table)
@@ -78,11 +75,7 @@ def open_source(source: Source, *, check_values: bool = True) -> OpenSource:
 
     kept = select_rows(source, table, where)
     for joined in joins:
-        joined.check_rows((rows // parts for rows in in_pieces(kept.selection)), fields)
-    if check_values and isinstance(main, TextTable):
-        missing = MissingValues(main, {name: name for name in stored_names(fields) if name in main.fields})
-        for rows in in_pieces(kept.selection) if missing.watched else ():
-            missing.check(np.unique(rows // parts))
+        joined.check_rows(rows // parts for rows in in_pieces(kept.selection))
     selection = subsampled(kept.selection, source.subsample)
     if not selection.count:
         raise LatentsError(

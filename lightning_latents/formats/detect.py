@@ -22,8 +22,13 @@ def open_table(source: Source) -> Table:
     return table
 
 
-def open_joined_table(source: Source, main: Table, by_position: bool) -> Table:
+def open_joined_table(source: Source, main: Table, key: str | None) -> Table:
     """The other side of a join, which has no `layout` to set. It must match the rows of `main`, which settles that."""
+    location = find_location(source)
+    entry = PATH_FORMATS.get(_ask_finders(location) or "")
+    if entry and entry.keyed_opener:
+        keyed: Table = load(entry.keyed_opener)(location, key)
+        return keyed
     twin = replace(source, layout="stacked" if main.keys() is None else "samples")
     try:
         table = _open_quietly(source)
@@ -32,7 +37,7 @@ def open_joined_table(source: Source, main: Table, by_position: bool) -> Table:
         if settled is None:
             raise _for_join(error) from None
         table = settled
-    if by_position and table.layout_doubt and table.layout != twin.layout:
+    if key is None and table.layout_doubt and table.layout != twin.layout:
         table = _open_or_none(twin) or table
     if table.files_doubt:
         warn(table.files_doubt)

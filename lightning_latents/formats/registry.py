@@ -43,9 +43,11 @@ class PathFormat(Format):
     opener: str  # (Location, Source) -> Table
     finder: str  # Location -> the name of the format that lies there, or None. Formats can share a finder.
     guard: str | None = None  # (Location, all of its files) -> None. It refuses the parent folder of datasets.
+    keyed_opener: str | None = None  # (Location, a join's key or None) -> Table, where the key changes how it is read
 
 
 _ARRAYS = "arrays.opener:open_arrays"
+_TEXT = PathFormat("tables.opener:open_text", "tables.opener:find_text", keyed_opener="tables.opener:open_keyed_text")
 
 # The keys are the values of `Source(format=)` and of `Table.format`. Finders are asked in this order.
 FORMATS: dict[str, FileFormat | PathFormat] = {
@@ -61,8 +63,8 @@ FORMATS: dict[str, FileFormat | PathFormat] = {
     "parquet": FileFormat("tables.opener:open_columnar", ("parquet", "pq"), magic=b"PAR1"),
     "arrow": FileFormat("tables.opener:open_columnar", ("arrow", "feather"), magic=b"ARROW1"),
     "tokens": FileFormat("tokens.open:open_tokens", ("bin",), has_blocks=True),
-    "csv": PathFormat("tables.opener:open_text", "tables.opener:find_text"),
-    "jsonl": PathFormat("tables.opener:open_text", "tables.opener:find_text"),
+    "csv": _TEXT,
+    "jsonl": _TEXT,
 }
 
 FILE_FORMATS = {name: entry for name, entry in FORMATS.items() if isinstance(entry, FileFormat)}

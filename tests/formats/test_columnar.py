@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from lightning_latents import Field, LatentDataset, Source
-from lightning_latents.formats.tables import columnar
+from lightning_latents.formats.tables import decoded
 from tests.formats.arrays_support import arrow_of, column, encode, latent, latents, refused, write, write_one
 from tests.formats.indexed_support import assert_same, pick, random_array, random_text, read_all, read_shuffled
 
@@ -52,7 +52,7 @@ def random_column(rng, rows):
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("writer", WRITERS)
 def test_random_schemas_read_back_bit_for_bit(writer, seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(columnar, "_BATCH_ROWS", 3)
+    monkeypatch.setattr(decoded, "_PIECE_ROWS", 3)
     rng = np.random.default_rng(seed)
     columns = {name: random_column(rng, 14) for name in "abc"}
     for number, rows in {1: slice(0, 0), 2: slice(0, 9), 10: slice(9, 14)}.items():
@@ -120,14 +120,15 @@ def test_a_column_does_not_decode_those_that_its_name_starts(tmp_path):
 
 
 def test_only_what_is_read_and_cannot_be_mapped_is_cached(tmp_path):
-    def cached(name, fields):
-        path, cache = write_one(tmp_path, name, columns), tmp_path / f"cache-{name}"
+    def cached(name, fields, size):
+        path = write_one(tmp_path / str(size), name, {"large": [bytes(size)] * 3, "small": [1, 2, 3]})
+        cache = tmp_path / f"cache-{size}-{name}"
         read_all(path, fields=fields, cache_dir=cache)
         return sum(file.stat().st_size for file in cache.rglob("*") if file.is_file())
 
-    columns = {"large": [bytes(100_000)] * 3, "small": [1, 2, 3]}
-    assert cached("a.parquet", ["small"]) < 1000
-    assert cached("a.arrow", ["large"]) < 1000
+    assert cached("a.parquet", ["small"], 100_000) == cached("a.parquet", ["small"], 1)
+    assert cached("a.arrow", ["large"], 100_000) == cached("a.arrow", ["large"], 1)
+    assert cached("b.parquet", ["large"], 100_000) > 300_000
 
 
 def test_what_hugging_face_datasets_caches_beside_its_shards_is_not_data(tmp_path):
@@ -142,7 +143,8 @@ def test_what_hugging_face_datasets_caches_beside_its_shards_is_not_data(tmp_pat
 @pytest.mark.parametrize("lost", [1, 8, 100])
 def test_a_truncated_file_is_refused(writer, lost, tmp_path):
     extension, content = WRITERS[writer]({"x": [0] * 12})
-    refused(write_one(tmp_path, f"a.{extension}", encode(f"a.{extension}", content)[:-lost]), r"a\..* is not a valid")
+    path = write_one(tmp_path, f"a.{extension}", encode(f"a.{extension}", content)[:-lost])
+    refused(path, r"a\.arrow .*truncated" if writer == "stream" else r"a\..* is not a valid")
 
 
 def test_a_stream_cut_between_batches_is_refused(tmp_path):

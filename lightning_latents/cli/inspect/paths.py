@@ -28,7 +28,7 @@ class Found:
 def find_source(source: Source) -> Found:
     """If no guess opens either, the error is that of the source as given."""
     try:
-        found = Found(source, open_source(source, check_values=False))
+        found = Found(source, open_source(source))
     except LatentsError:
         if (guessed := next(_guesses(source), None)) is None:
             raise
@@ -95,7 +95,7 @@ def _with_labels(found: Found) -> Found:
 
 def _opened(source: Source, note: str) -> Iterator[Found]:
     with suppress(LatentsError):
-        yield Found(source, open_source(source, check_values=False), (note,))
+        yield Found(source, open_source(source), (note,))
 
 
 def _child(path: str, name: str) -> str:

@@ -72,7 +72,7 @@ def check_source(config: Source, *, allow_nonfinite: bool) -> Findings:
     # With a list of rows to leave out, our own format opens though a shard is lost.
     config = replace(config, exclude=()) if config.exclude is None else config
     try:
-        source = open_source(config, check_values=False)
+        source = open_source(config)
     except LatentsError as error:
         findings.give_up(error)
         # A filter or a join may have met a damaged shard, and can work once that is left out.

@@ -1,43 +1,53 @@
-"""Find the gaps in a CSV or JSON Lines table at opening, and not when a batch first meets them."""
+"""What we say about rows that have no value in a field: a null, an empty cell, or an absent member."""
 
-from collections.abc import Callable, Mapping
+import numpy as np
 
 from lightning_latents.arrays import Ints
+from lightning_latents.dataset.fields.flatten import FlatTable
+from lightning_latents.dataset.join.joined import JoinedTable
 from lightning_latents.dataset.select.expression import quote_name
-from lightning_latents.dataset.select.scan import read_scalars
-from lightning_latents.errors import LatentsError, examples, warn
-from lightning_latents.formats.tables.text_table import TextTable
+from lightning_latents.dataset.source import OpenSource
+from lightning_latents.dataset.views import View
+from lightning_latents.errors import examples
 
 
-def by_number(rows: Ints) -> str:
-    return f"in its rows {examples(rows[:9].tolist())} (counting from 0)"
+def describe_missing(source: OpenSource, name: str, rows: Ints, word: str | None = None) -> str:
+    """Name the field and the rows, and for the first of them the file that lacks the value, which may be joined."""
+    table = source.table
+    column = name
+    rows = np.unique(rows)[:9]
+    which = f"in its rows {examples(rows.tolist())} (counting from 0)"
+    while isinstance(table, View):
+        if isinstance(table, FlatTable):
+            rows = rows // table.parts
+        if isinstance(table, JoinedTable) and column in table.columns:
+            column = table.columns[column]
+            rows = table.match.their_rows(rows)
+            keys = table.match.name_rows(rows)
+            which = f"for the keys {keys}" if keys else which
+            table = table.other
+        else:
+            table = table.inner
+    first = int(rows[0])
+    return (
+        f"Field {name!r} of source {source.name!r} has missing values, {which}. "
+        f"{column!r} is {word or table.missing_word} in row {first} ({table.file_of(first)})."
+    )
 
 
-class MissingValues:
-    """`columns` maps the name by which a filter knows each column that is read to the table's own name for it."""
+def advise_on_missing(source: OpenSource, name: str, *, is_decoded: bool = False) -> str:
+    """`is_decoded` means that the rows do have bytes, which decode to None."""
+    stored = source.table.fields[name]
+    if is_decoded or stored.kind == "text" or stored.shape == ():
+        condition = f"{quote_name(name)} is not None"
+    else:
+        condition = f"size({quote_name(name)}) > 0"
+    rows = "those rows" if is_decoded or stored.shape is not None else "those rows, and any empty ones,"
+    return f"Fill them in, or leave {rows} out with {where_setting(source, condition)}."
 
-    def __init__(
-        self, table: TextTable, columns: Mapping[str, str], name_rows: Callable[[Ints], str] = by_number
-    ) -> None:
-        self._table, self._name_rows = table, name_rows
-        for column in sorted(table.stray_text.keys() & set(columns.values())):
-            warn(
-                f"Column {column!r} of {table.label} is read as text. Most of its values are numbers, but "
-                f"{table.stray_text[column]!r:.60} is not. Mend such values if the column should hold numbers."
-            )
-        with_missing = table.with_gaps | table.with_nans
-        self.watched = {name: column for name, column in columns.items() if column in with_missing}
 
-    def check(self, rows: Ints) -> None:
-        """NaN may be meant, as for a task that has no label in some rows. Other types cannot hold it."""
-        for name, column in list(self.watched.items()):
-            cells = self._table.locate(rows, [column])[column]
-            if not len(missing := rows[read_scalars(self._table, column, rows, cells, False).missing]):
-                continue
-            del self.watched[name]
-            problem = f"Column {column!r} of {self._table.label} has missing values, {self._name_rows(missing)}."
-            where = f"{quote_name(name)} is not None"
-            way_out = f"Fill them in, or leave those rows out with where={where!r}."
-            if not str(self._table.fields[column].dtype).startswith("float"):
-                raise LatentsError(f"{problem} {way_out}")
-            warn(f"{problem} They are read as NaN. {way_out}")
+def where_setting(source: OpenSource, condition: str) -> str:
+    """The `where=` that adds a condition to the one that the source has."""
+    if source.config.where is not None:
+        condition = f"({source.config.where}) and {condition}"
+    return f"where={condition!r}"

@@ -1,4 +1,4 @@
-"""All output fields of one source."""
+"""Read all output fields of one source."""
 
 from collections.abc import Collection
 from typing import cast
@@ -6,79 +6,85 @@ from typing import cast
 import numpy as np
 
 from lightning_latents.arrays import Ints
-from lightning_latents.config import Choice, Field, Pad
+from lightning_latents.config import Choice, Pad
 from lightning_latents.dataset.fields.choice import ChoiceReader, GroupCounts, check_groups
-from lightning_latents.dataset.fields.field import Values, ValueType, field_reader
+from lightning_latents.dataset.fields.declared import options_of
+from lightning_latents.dataset.fields.field import ColumnStack, FieldReader, Values, ValueType, field_reader
 from lightning_latents.dataset.source import OpenSource
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.base import spread
+from lightning_latents.formats.base import StoredField, Table, spread
 
 _SAMPLE_RUNS = 4
 _RUN_ROWS = 32
+_MOST_DESCRIBED_FIELDS = 12
 
 
 class SourceReader:
+    """Gives the values of a source's output fields for any of its rows."""
+
     def __init__(self, source: OpenSource) -> None:
+        if not source.fields:
+            raise _nothing_to_read(source.table, source.config.allow_pickle)
         self.source = source
         self.sample = sample_rows(source)
-        if not (fields := source.fields):
-            raise LatentsError(
-                f"{source.table.label} has no field that can be read safely: unpickling can run any code. "
-                "Set allow_pickle=True if you trust these files."
-            )
-        self._plain = {
-            name: field_reader(source, name, field, self.sample)
-            for name, field in fields.items()
-            if isinstance(field, Field)
-        }
-        self._choices = {
-            name: ChoiceReader(source, name, field, self.sample)
-            for name, field in fields.items()
-            if isinstance(field, Choice)
-        }
-        check_groups(source, list(self._choices.values()))
-        self._read_choices(self.sample[:_RUN_ROWS], None)
-        self._stored_names = list(
-            dict.fromkeys(name for reader in self._plain.values() for name in reader.stored_names)
-        )
-
         self.types: dict[str, ValueType] = {}
         self.pads: dict[str, set[Pad | None]] = {}
         self.declared_uneven: set[str] = set()
-        self.plain_texts = {name for name, reader in self._plain.items() if reader.type.kind == "text"}
-        for name, field in fields.items():
-            options = [field] if isinstance(field, Field) else self._choices[name].options
-            self.types[name] = (self._plain.get(name) or self._choices[name]).type
-            self.pads[name] = {cast(Pad | None, option.pad) for option in options}
-            if any(option.uneven for option in options):
+        self._plain: dict[str, FieldReader | ColumnStack] = {}
+        self._choices: dict[str, ChoiceReader] = {}
+        for name, field in source.fields.items():
+            if isinstance(field, Choice):
+                self._choices[name] = ChoiceReader(source, name, field, self.sample)
+            else:
+                self._plain[name] = field_reader(source, name, field, self.sample)
+            self.types[name] = self._reader(name).type
+            self.pads[name] = {cast(Pad | None, option.pad) for option in options_of(field)}
+            if any(option.uneven for option in options_of(field)):
                 self.declared_uneven.add(name)
+        self.plain_texts = {name for name, reader in self._plain.items() if reader.type.kind == "text"}
+        stored_names = (name for reader in self._plain.values() for name in reader.stored_names)
+        self._plain_stored_names = list(dict.fromkeys(stored_names))
+
+        check_groups(source, list(self._choices.values()))
+        self._read_choices(self.sample[:_RUN_ROWS], None)  # A wrong axis shows now.
 
     def read(self, rows: Ints, seeds: Ints | None, undecoded: Collection[str] = ()) -> dict[str, Values]:
-        """`undecoded` names those of `plain_texts` that are left where they lie."""
-        for files in self.source.table.file_sets():
+        """`seeds` drive each `Choice`. `undecoded` names those of `plain_texts` that are left where they lie."""
+        table = self.source.table
+        for files in table.file_sets():
             files.check_some()
-        located = self.source.table.locate(rows, self._stored_names) if self._stored_names else {}
-        values: dict[str, Values] = {
-            name: located[reader.stored_names[0]] if name in undecoded else reader.convert(rows, located)
-            for name, reader in self._plain.items()
-        }
+        located = table.locate(rows, self._plain_stored_names) if self._plain else {}
+        values: dict[str, Values] = {}
+        for name, reader in self._plain.items():
+            if name in undecoded and isinstance(reader, FieldReader):
+                cells = located[reader.stored_names[0]]
+                reader.check_missing(rows, cells)
+                values[name] = cells
+            else:
+                values[name] = reader.convert(rows, located)
         return values | self._read_choices(rows, seeds)
-
-    def _read_choices(self, rows: Ints, seeds: Ints | None) -> dict[str, Values]:
-        seen: GroupCounts = {}
-        return {name: reader.read(rows, seeds, seen) for name, reader in self._choices.items()}
-
-    def stored_names(self, name: str) -> list[str]:
-        return list(dict.fromkeys((self._plain.get(name) or self._choices[name]).stored_names))
 
     def variants(self, name: str, rows: Ints) -> list[Values]:
         """One field of these rows, once for each option that a `Choice` could draw."""
         if name in self._plain:
             return [self._plain[name].read(rows)]
-        reader = self._choices[name]
-        if reader.choice.axis is not None:
-            return [reader.read(rows, None, {})]
-        return [reader.read_options(rows, np.full_like(rows, option)) for option in range(len(reader.options))]
+        return self._choices[name].variants(rows)
+
+    def stored_names(self, name: str) -> list[str]:
+        """The stored fields that an output field is made of."""
+        return list(dict.fromkeys(self._reader(name).stored_names))
+
+    def check_selected_rows(self) -> None:
+        """Report the missing values and the doubts that the table knows of at opening."""
+        for name in self.types:
+            self._reader(name).check_selected_rows()
+
+    def _reader(self, name: str) -> FieldReader | ColumnStack | ChoiceReader:
+        return self._plain[name] if name in self._plain else self._choices[name]
+
+    def _read_choices(self, rows: Ints, seeds: Ints | None) -> dict[str, Values]:
+        seen: GroupCounts = {}
+        return {name: reader.read(rows, seeds, seen) for name, reader in self._choices.items()}
 
 
 def in_runs(rows: Ints) -> list[Ints]:
@@ -87,9 +93,38 @@ def in_runs(rows: Ints) -> list[Ints]:
 
 
 def sample_rows(source: OpenSource) -> Ints:
-    """The rows from which shapes are settled: a few runs, so that opening touches few shards."""
+    """The rows that tell a field's shape at opening. They are a few runs, so that opening touches few shards."""
     count = source.selection.count
     if count <= 2 * _SAMPLE_RUNS * _RUN_ROWS:
         return source.selection.rows(np.arange(count))
     starts = np.array(spread(count - _RUN_ROWS + 1, _SAMPLE_RUNS))
     return source.selection.rows((starts[:, None] + np.arange(_RUN_ROWS)).reshape(-1))
+
+
+def _nothing_to_read(table: Table, allow_pickle: bool) -> LatentsError:
+    """The error for a source with no `fields`, none of whose stored fields is read by default."""
+    if not table.fields:
+        return LatentsError(f"{table.label} has no fields. Check the path.")
+    described = [f"{name!r} {_describe(field)}" for name, field in table.fields.items()]
+    if len(described) > _MOST_DESCRIBED_FIELDS:
+        described[_MOST_DESCRIBED_FIELDS:] = [f"and there are {len(described) - _MOST_DESCRIBED_FIELDS:,} more"]
+    sentences = [f"{table.label} has no field that is read by default: {'; '.join(described)}."]
+
+    pickled = [] if allow_pickle else [name for name, field in table.fields.items() if field.pickled]
+    others = [name for name in table.fields if name not in pickled]
+    if others:
+        example = next((name for name in others if not name.startswith("_")), others[0])
+        sentences.append(f"Name those that you want, as in fields=[{example!r}].")
+    if any(field.kind == "bytes" for field in table.fields.values()):
+        sentences.append("Bytes become a tensor with Field(dtype=, shape=).")
+    if pickled:
+        sentences.append("Unpickling can run any code: set allow_pickle=True if you trust these files.")
+    return LatentsError(" ".join(sentences))
+
+
+def _describe(field: StoredField) -> str:
+    if field.pickled:
+        return "is pickled"
+    if field.kind == "object":
+        return f"holds {field.type_name or 'objects'!s:.60}, which it gives as plain Python values"
+    return f"holds {field.dtype or field.kind}"

@@ -1,171 +1,171 @@
-"""More fields for a source's rows, from tables and other datasets."""
+"""A source's table and the tables that are joined to it, read as one."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import cast
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, cast
 
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Choice, Field, Join, Source
 from lightning_latents.dataset.fields.declared import Fields, rename_stored, stored_names
-from lightning_latents.dataset.fields.missing import MissingValues, by_number
-from lightning_latents.dataset.join.matching import Match, match_rows
+from lightning_latents.dataset.join.names import KEY, ROW
 from lightning_latents.dataset.views import View, identity, is_joined, main_table
 from lightning_latents.errors import LatentsError, examples, suggest
-from lightning_latents.formats.base import Cells, Table
+from lightning_latents.formats.base import Cells, StoredField, Table
 from lightning_latents.formats.detect import open_joined_table
-from lightning_latents.formats.tables.text_table import TextTable, is_text_table, open_text_table
-from lightning_latents.storage.files.location import find_location
 
-_PACKED_KEY = "_key"
+if TYPE_CHECKING:
+    from lightning_latents.dataset.join.matching import Match
+
+_SHARED_SETTINGS = ("cache_dir", "cache_limit", "copy_to_cache", "storage_options", "allow_pickle")
 
 
 class JoinedTable(View):
-    """`inner` with the columns of one other table. `declared` holds what `Join.fields` made of them, in all joins."""
+    """`inner` with the columns of one other table."""
 
-    def __init__(self, inner: Table, other: Table, match: Match | None, join: Join) -> None:
-        super().__init__(inner, [*other.file_sets(), *([match.places.files] if match else [])])
-        self._other, self._match = other, match
-        self.declared: Fields = dict(inner.declared) if isinstance(inner, JoinedTable) else {}
-        self.key_columns: set[str] = set(inner.key_columns) if isinstance(inner, JoinedTable) else set()
-        key = match.theirs.name if match else None
+    def __init__(self, inner: Table, other: Table, match: "Match", join: Join) -> None:
+        super().__init__(inner, [*other.file_sets(), *match.file_sets()])
+        self.other = other
+        self.match = match
+        self.columns: dict[str, str] = {}  # a field's name here -> the other table's name for it
+        self.declared: Fields = {}  # what `Join.fields` makes of those fields, in this join and the earlier ones
+        self.key_columns: set[str] = set()  # the joined fields that rows were matched by, likewise
+        if isinstance(inner, JoinedTable):
+            self.declared |= inner.declared
+            self.key_columns |= inner.key_columns
+        if match.key_column is not None and match.key_column not in inner.fields:
+            self.key_columns.add(match.key_column)
 
-        def is_taken(name: str) -> bool:
-            # A column that an earlier join only offers to filters gives way to one that is asked for.
-            is_offered = is_joined(inner, name) and not inner.fields[name].by_default
-            return name in self.declared or (name in inner.fields and not is_offered)
-
-        self._columns: dict[str, str] = {}  # a field's name here -> the other table's name for it
-        wanted = cast(Fields | None, join.fields) or {
-            name: Field()
-            for name, field in other.fields.items()
-            if field.by_default and not (name == key and is_taken(name))
-        }
-        if clashes := [name for name in wanted if is_taken(name)]:
+        wanted = cast(Fields | None, join.fields) or self._default_fields()
+        clashes = list(filter(self._is_taken, wanted))
+        if clashes:
             raise LatentsError(
                 f"{inner.label} and {other.label} both have {examples(clashes)}. Choose or rename columns with "
                 "Join(fields={new_name: column}), or join by a shared one with Join(key=)."
             )
         for output, field in wanted.items():
             self._declare(output, field)
-        fields = {
-            name: replace(other.fields[column], by_default=name in wanted) for name, column in self._columns.items()
-        }
-        if join.fields:
-            fields = {name: replace(stored, unknown_serializer=None) for name, stored in fields.items()}
-        for name, stored in other.fields.items():
-            if name not in inner.fields and name not in fields and name not in self.declared:
-                self._columns[name], fields[name] = name, replace(stored, by_default=False)
-        self.fields = {**inner.fields, **fields}
-        if key is not None and key not in inner.fields:
-            self.key_columns.add(key)
+        fields = dict(inner.fields)
+        for name, column in self.columns.items():
+            fields[name] = replace(other.fields[column], by_default=name in wanted)
+            if join.fields:
+                fields[name] = replace(fields[name], unknown_serializer=None)
+        self.fields = fields | self._offer_the_rest(fields)
+
+    def locate(self, rows: Ints, names: Sequence[str]) -> dict[str, Cells]:
+        theirs, ours = self._by_side(names)
+        cells = self.inner.locate(rows, ours) if ours else {}
+        if theirs:
+            located = self.other.locate(self.match.their_rows(rows), list(dict.fromkeys(theirs.values())))
+            cells |= {name: located[column] for name, column in theirs.items()}
+        return cells
+
+    def is_joined(self, name: str) -> bool:
+        return name in self.columns or super().is_joined(name)
+
+    def origin(self, name: str) -> tuple[Table, str]:
+        if name in self.columns:
+            return self.other, self.columns[name]
+        return super().origin(name)
+
+    def identity(self, names: Sequence[str]) -> str:
+        theirs, ours = self._by_side(names)
+        parts = [identity(self.inner, ours)] if ours else []
+        if theirs:
+            parts += [ascii(theirs), identity(self.other, list(theirs.values())), self.match.identity]
+        return " ".join(parts)
+
+    def check_rows(self, pieces: Iterable[Ints]) -> None:
+        """Refuse selected rows that have no match: now, and not when a batch first meets them."""
+        if self.match.unmatched:
+            for rows in pieces:
+                self.match.their_rows(rows)
+
+    def _default_fields(self) -> Fields:
+        """All that the other table reads by default, but for columns that would only repeat one of the source's."""
+        repeated = list(filter(self._is_taken, self.match.repeated))
+        return {name: Field() for name, field in self.other.fields.items() if field.by_default and name not in repeated}
+
+    def _is_taken(self, name: str) -> bool:
+        # A column that an earlier join only offers to filters gives way to one that is asked for.
+        is_only_offered = is_joined(self.inner, name) and not self.inner.fields[name].by_default
+        return name in self.declared or (name in self.inner.fields and not is_only_offered)
 
     def _declare(self, output: str, field: Field | Choice) -> None:
-        is_single = isinstance(field, Field) and not isinstance(field.name, tuple)
+        has_one_column = isinstance(field, Field) and not isinstance(field.name, tuple)
 
         def expose(column: str) -> str:
-            if column not in self._other.fields:
-                raise LatentsError(
-                    f"{self._other.label} has no column {column!r}. {suggest(column, self._other.fields)}"
-                )
-            name = output if is_single else f"{output}[{column}]"
-            self._columns[name] = column
+            if column not in self.other.fields:
+                raise LatentsError(f"{self.other.label} has no column {column!r}. {suggest(column, self.other.fields)}")
+            name = output if has_one_column else f"{output}[{column}]"
+            self.columns[name] = column
             return name
 
         renamed = rename_stored(output, field, expose)
         if renamed != Field(output):
             self.declared[output] = renamed
 
-    def locate(self, rows: Ints, names: Sequence[str]) -> dict[str, Cells]:
-        theirs, ours = self._split(names)
-        cells = self.inner.locate(rows, ours) if ours else {}
-        if theirs:
-            located = self._other.locate(self._places(rows), list(dict.fromkeys(theirs.values())))
-            cells |= {name: located[column] for name, column in theirs.items()}
-        return cells
+    def _offer_the_rest(self, taken: dict[str, StoredField]) -> dict[str, StoredField]:
+        """The other columns are there for `where` and `bucket_by`, if their names are free."""
+        offered = {}
+        for name, stored in self.other.fields.items():
+            if name not in taken and name not in self.declared:
+                self.columns[name] = name
+                offered[name] = replace(stored, by_default=False)
+        return offered
 
-    def is_joined(self, name: str) -> bool:
-        return name in self._columns or super().is_joined(name)
-
-    def origin(self, name: str) -> tuple[Table, str]:
-        if name in self._columns:
-            return self._other, self._columns[name]
-        return super().origin(name)
-
-    def identity(self, names: Sequence[str]) -> str:
-        theirs, ours = self._split(names)
-        parts = [identity(self.inner, ours)] if ours else []
-        if theirs:
-            places = self._match.places.identity if self._match else "by position"
-            parts += [ascii(theirs), identity(self._other, list(theirs.values())), places]
-        return " ".join(parts)
-
-    def check_rows(self, pieces: Iterable[Ints], fields: Fields) -> None:
-        """Refuse selected rows that have no match or lack a value, now and not when a batch first meets them."""
-        missing = None
-        if isinstance(self._other, TextTable):
-            read = ((name, self._columns[name]) for name in stored_names(fields) if name in self._columns)
-            # A stacked column is also there under its own name, which is the plainer one.
-            columns = {
-                column if name.endswith("]") and self._columns.get(column) == column else name: column
-                for name, column in read
-            }
-            missing = MissingValues(self._other, columns, self._name_rows)
-        if (missing and missing.watched) or (self._match and self._match.places.summary):
-            for rows in pieces:
-                places = self._places(rows)
-                if missing:
-                    missing.check(places)
-
-    def _split(self, names: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-        theirs = {name: self._columns[name] for name in names if name in self._columns}
+    def _by_side(self, names: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+        theirs = {name: self.columns[name] for name in names if name in self.columns}
         return theirs, [name for name in names if name not in theirs]
-
-    def _places(self, rows: Ints) -> Ints:
-        if self._match is None:
-            return rows
-        places = self._match.places.take(rows)
-        if (places < 0).any():
-            missing = self._match.ours.read().take(np.unique(rows[places < 0])[:9]).to_pylist()
-            known = self._match.theirs.read()[:4].to_pylist()
-            raise LatentsError(
-                f"{self._other.label} is missing the keys of {self._match.places.summary:,} of the {self.rows:,} rows "
-                f"of {self.label}, such as {examples(missing)}. Its own keys are {examples(known, 3)}. "
-                "Add them, correct Join(key=), or leave those rows out with rows= or exclude=."
-            )
-        return places
-
-    def _name_rows(self, places: Ints) -> str:
-        if self._match is None:
-            return by_number(places)
-        return f"for the keys {examples(self._match.theirs.read().take(np.unique(places)[:9]).to_pylist())}"
 
 
 def join_tables(table: Table, source: Source) -> list[JoinedTable]:
     """The table after each of the source's joins."""
-    joined: list[JoinedTable] = []
-    for join in cast(Sequence[Join], source.join or ()):
+    if not source.join:
+        return []
+    from lightning_latents.dataset.join.matching import match_rows  # It imports pyarrow, which takes a while.
+
+    joined = []
+    for join in cast(Sequence[Join], source.join):
         other = _open_other(join, source, table)
-        match = match_rows(table, other, join.key, _key_field(table, join.key), source)
+        match = match_rows(table, other, join.key, _key_field(table, join.key), _named_columns(join), source)
         table = JoinedTable(table, other, match, join)
         joined.append(table)
     return joined
 
 
+def beside(source: Source, path: Any) -> Source:
+    """A table that belongs to a source, and is reached and cached in the same way."""
+    return Source(path, **{name: getattr(source, name) for name in _SHARED_SETTINGS})
+
+
 def _key_field(table: Table, key: str | None) -> str | None:
-    """The field that holds our side's keys. Without one they are the names of the rows, if those have any."""
+    """The field that holds the source's keys. Without one they are the names of its rows, if those have any."""
     has_names = table.keys() is not None
     # Rows that were packed from a file per row keep their names in a field.
-    packed = _PACKED_KEY if not has_names and _PACKED_KEY in main_table(table).fields else None
+    is_packed = not has_names and KEY in main_table(table).fields
     # An earlier table's key column only repeats the names of our rows, and may lack some.
-    is_repeat = isinstance(table, JoinedTable) and key in table.key_columns and bool(has_names or packed)
-    return key if key in table.fields and not is_repeat else packed
+    is_repeat = isinstance(table, JoinedTable) and key in table.key_columns and (has_names or is_packed)
+    if key in table.fields and not is_repeat:
+        return key
+    return KEY if is_packed else None
+
+
+def _named_columns(join: Join) -> list[str]:
+    """The columns that `Join.fields` names."""
+    fields = cast(Fields, join.fields or {})
+    return stored_names({output: rename_stored(output, field, str) for output, field in fields.items()})
 
 
 def _open_other(join: Join, source: Source, table: Table) -> Table:
-    shared = ("cache_dir", "cache_limit", "copy_to_cache", "storage_options", "allow_pickle")
-    other = Source(join.path, **{name: getattr(source, name) for name in shared})
-    if is_text_table(location := find_location(other)):
-        return open_text_table(location, join.key)
-    return open_joined_table(other, main_table(table), by_position=join.key is None)
+    """Columns that `Join.fields` leaves out stay available to filters, unless they keep the table from opening."""
+    other = beside(source, join.path)
+    try:
+        return open_joined_table(other, main_table(table), join.key)
+    except LatentsError:
+        if join.fields:
+            key = [] if join.key in (None, ROW) else [join.key]
+            with suppress(LatentsError):
+                narrowed = replace(other, fields=[*_named_columns(join), *key])
+                return open_joined_table(narrowed, main_table(table), join.key)
+        raise

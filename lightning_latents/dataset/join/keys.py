@@ -1,39 +1,70 @@
-"""Match the names of rows, as different programs write them."""
+"""Read the keys of a table's rows, and match keys that different programs have spelt in different ways."""
 
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_latents.arrays import Ints
+from lightning_latents.dataset.join.names import ROW
 from lightning_latents.dataset.select.scan import read_scalars, scan
-from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.base import Table
-from lightning_latents.order.selection import AllRows
+from lightning_latents.errors import examples
+from lightning_latents.formats.base import StoredField, Table
+from lightning_latents.order.selection import AllRows, ListedRows
+
+_EXTENSION = r"\.[A-Za-z][A-Za-z0-9]{0,10}$"
 
 
 def as_keys(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One array of strings, with null for a blank."""
     text = values.cast(pa.large_string())
-    text = text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
+    if isinstance(text, pa.ChunkedArray):
+        text = text.combine_chunks()
     return pc.if_else(pc.equal(text, ""), None, text)
 
 
-def read_keys(table: Table, name: str, allow_pickle: bool) -> pa.Array:
+def read_keys(table: Table, name: str | None, rows: Ints | None = None, *, allow_pickle: bool = False) -> pa.Array:
+    """The keys of some rows, or of all: a field's values, the rows' numbers for `_row`, or their names for None."""
+    if name is None:
+        names = as_keys(table.keys())
+        return names if rows is None else names.take(rows)
+    if name == ROW and name not in table.fields:
+        return as_keys(pa.array(np.arange(table.rows) if rows is None else rows))
+    selection = AllRows(table.rows) if rows is None else ListedRows(rows)
     pieces = []
-    for rows, located in scan(table, [name], AllRows(table.rows)):
-        found = read_scalars(table, name, rows, located[name], allow_pickle)
-        pieces.append(pa.array(found.values, mask=found.missing).cast(pa.large_string()))
+    for piece, located in scan(table, [name], selection):
+        scalars = read_scalars(table, name, piece, located[name], allow_pickle)
+        pieces.append(pa.array(scalars.values, mask=scalars.missing).cast(pa.large_string()))
     return as_keys(pa.chunked_array(pieces, pa.large_string()))
 
 
-def refuse_duplicates(keys: pa.Array, owner: str, way_out: str) -> None:
-    counts = pc.value_counts(keys.drop_null())
-    repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
-    if len(repeated):
-        raise LatentsError(
-            f"{owner} has duplicate keys ({len(repeated):,}): {examples(repeated[:9].to_pylist())}. {way_out}"
-        )
+def can_be_keys(field: StoredField) -> bool:
+    """Whether a field holds text or one whole number in each row."""
+    return field.kind == "text" or (field.shape == () and "int" in str(field.dtype))
+
+
+def are_distinct(keys: pa.Array) -> bool:
+    return bool(pc.count_distinct(keys).as_py() == len(keys))
+
+
+def only_counts(index: pa.Array, rows: Ints | None = None) -> bool:
+    """Whether a pandas index merely counts rows, from 0 or 1, and so tells nothing about them.
+
+    The count may start again, as in tables that were put end to end. `rows` says which rows a part of it is from.
+    """
+    if index.null_count or not pc.all(pc.match_substring_regex(index, "^[0-9]{1,18}$")).as_py():
+        return False
+    numbers = index.cast(pa.int64()).to_numpy()
+    goes_on = (np.diff(numbers) == 1) | (numbers[1:] == numbers[0])
+    if rows is not None:
+        goes_on |= np.diff(rows) != 1
+    return bool(numbers[0] <= 1 and goes_on.all())
+
+
+def show(keys: pa.Array) -> str:
+    """The first few, for a message."""
+    return examples(keys[:4].to_pylist(), 3)
 
 
 def find_keys(wanted: pa.Array, known: pa.Array) -> Ints:
@@ -44,10 +75,10 @@ def find_keys(wanted: pa.Array, known: pa.Array) -> Ints:
     """
     best = pc.index_in(wanted, known, skip_nulls=True)
     if best.null_count:
-        distinct = [pc.count_distinct(keys) for keys in (wanted, known)]
-        for pair in _spellings(wanted, known):
-            places = pc.index_in(*pair, skip_nulls=True)
-            if places.null_count < best.null_count and [pc.count_distinct(keys) for keys in pair] == distinct:
+        distinct = _count_distinct(wanted, known)
+        for respelt in _spellings(wanted, known):
+            places = pc.index_in(*respelt, skip_nulls=True)
+            if places.null_count < best.null_count and _count_distinct(*respelt) == distinct:
                 best = places
             if not best.null_count:
                 break
@@ -55,14 +86,14 @@ def find_keys(wanted: pa.Array, known: pa.Array) -> Ints:
     return found
 
 
+def _count_distinct(left: pa.Array, right: pa.Array) -> tuple[int, int]:
+    return pc.count_distinct(left).as_py(), pc.count_distinct(right).as_py()
+
+
 def _spellings(left: pa.Array, right: pa.Array) -> Iterator[tuple[pa.Array, pa.Array]]:
-    left, right = _tidy(left), _tidy(right)
-    # Never both extensions: `a.left` is not `a.right`.
-    stems = [(left, right), (left, _stem(right)), (_stem(left), right)]
-    for number, pair in enumerate(stems):
-        if number and pair[0].equals(left) and pair[1].equals(right):
-            continue
-        for one, other in _same_depth(*pair):
+    """Both sides in ever looser spellings."""
+    for stems in _with_and_without_extensions(_tidy(left), _tidy(right)):
+        for one, other in _same_depth(*stems):
             yield one, other
             yield _plain_number(one), _plain_number(other)
 
@@ -70,16 +101,19 @@ def _spellings(left: pa.Array, right: pa.Array) -> Iterator[tuple[pa.Array, pa.A
 def _tidy(keys: pa.Array) -> pa.Array:
     # macOS stores accents as separate characters. Arrow can take them apart, but not put them together.
     keys = pc.utf8_normalize(pc.utf8_trim_whitespace(keys), "NFD")
-    return pc.replace_substring_regex(pc.replace_substring(keys, "\\", "/"), r"^\./", "")
+    keys = pc.replace_substring(keys, "\\", "/")
+    return pc.replace_substring_regex(keys, r"^\./", "")
 
 
-def _stem(keys: pa.Array) -> pa.Array:
-    return pc.replace_substring_regex(keys, r"\.[A-Za-z][A-Za-z0-9]{0,10}$", "")
-
-
-def _plain_number(keys: pa.Array) -> pa.Array:
-    """A spreadsheet saves `007` as `7`, and pandas may save `7` as `7.0`."""
-    return pc.replace_substring_regex(keys, r"^0*([0-9]+)(?:[.,]0+)?$", r"\1")
+def _with_and_without_extensions(left: pa.Array, right: pa.Array) -> Iterator[tuple[pa.Array, pa.Array]]:
+    """Never without both extensions: `a.left` is not `a.right`."""
+    yield left, right
+    right_stems = pc.replace_substring_regex(right, _EXTENSION, "")
+    if not right_stems.equals(right):
+        yield left, right_stems
+    left_stems = pc.replace_substring_regex(left, _EXTENSION, "")
+    if not left_stems.equals(left):
+        yield left_stems, right
 
 
 def _same_depth(left: pa.Array, right: pa.Array) -> Iterator[tuple[pa.Array, pa.Array]]:
@@ -89,3 +123,8 @@ def _same_depth(left: pa.Array, right: pa.Array) -> Iterator[tuple[pa.Array, pa.
     if depths[0] != depths[1]:
         tail = rf"^.*/((?:[^/]*/){{{min(depths)}}}[^/]*)$"
         yield pc.replace_substring_regex(left, tail, r"\1"), pc.replace_substring_regex(right, tail, r"\1")
+
+
+def _plain_number(keys: pa.Array) -> pa.Array:
+    """A spreadsheet saves `007` as `7`, and pandas may save `7` as `7.0`."""
+    return pc.replace_substring_regex(keys, r"^0*([0-9]+)(?:[.,]0+)?$", r"\1")

@@ -1,119 +1,279 @@
-"""Decide which row of a joined table belongs to each row of a source."""
+"""Decide which row of a joined table belongs to each row of a source. One process a node does, and caches it."""
 
 import hashlib
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, BinaryIO
+import json
+from collections.abc import Collection, Sequence
+from typing import cast
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from lightning_latents.arrays import Ints
 from lightning_latents.config import Source
+from lightning_latents.dataset.join.keys import as_keys, can_be_keys, find_keys, only_counts, read_keys, show
+from lightning_latents.dataset.join.names import KEY, ROW
+from lightning_latents.dataset.join.position import OrderCheck, has_evidence
 from lightning_latents.dataset.select.downloads import announce_scan
-from lightning_latents.dataset.select.row_lists import MappedInts
-from lightning_latents.dataset.views import identity
-from lightning_latents.errors import LatentsError, examples, suggest
+from lightning_latents.dataset.views import identity, main_table
+from lightning_latents.errors import LatentsError, examples, suggest, warn
 from lightning_latents.formats.base import Table
+from lightning_latents.formats.derived import ColumnFile, ColumnWriter, derive
 from lightning_latents.order.selection import AllRows
 from lightning_latents.storage.cache.cache import Cache
+from lightning_latents.storage.files.fileset import FileSet
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-_VERSION = 1  # of the rules by which keys match
+_VERSION = 2  # of the rules by which rows match
 
 
-@dataclass(frozen=True)
-class KeyColumn:
-    """Where one side's keys come from: a field, or with no `name` the names of its rows."""
-
-    table: Table
-    name: str | None
-    allow_pickle: bool
-
-    def read(self) -> "pa.Array":
-        from lightning_latents.dataset.join.keys import as_keys, read_keys
-
-        return as_keys(self.table.keys()) if self.name is None else read_keys(self.table, self.name, self.allow_pickle)
-
-    def identity(self) -> str:
-        if self.name is not None:
-            return identity(self.table, [self.name])
-        digest = hashlib.sha256()
-        for buffer in self.read().buffers():
-            digest.update(buffer or b"")
-        return digest.hexdigest()
-
-
-@dataclass(frozen=True)
 class Match:
-    """`places` holds the other table's row, or -1, for each row. Its summary is the number of -1s."""
+    """Gives the other table's row for each row of the source. This class goes by position."""
 
-    ours: KeyColumn
-    theirs: KeyColumn
-    places: MappedInts
+    key_column: str | None = None  # the other table's
+    unmatched = 0  # the number of rows that have no match
+    identity = "by position"
 
+    def __init__(self, repeated: Sequence[str] = ()) -> None:
+        self.repeated = repeated  # the other table's columns that tell nothing new, if the source has them too
 
-def match_rows(table: Table, other: Table, key: str | None, our_field: str | None, source: Source) -> Match | None:
-    """None means by position. Our keys come from `our_field` if it is given, and not from the names of rows."""
-    we_have_keys, they_have_keys = our_field is not None or table.keys() is not None, other.keys() is not None
-    if key is None and not we_have_keys and not they_have_keys:
-        if table.rows != other.rows:
-            raise LatentsError(
-                f"{table.label} has {table.rows:,} rows, but {other.label} has {other.rows:,}, so they cannot be "
-                "joined by position. Name a column that both store with Join(key=). A table needs a header line."
-            )
+    def their_rows(self, rows: Ints) -> Ints:
+        return rows
+
+    def name_rows(self, their_rows: Ints) -> str | None:
+        """The keys of some rows of the other table, for a message."""
         return None
-    if not we_have_keys:
-        way_out = "Store each row's key, and name that field with Join(key=)."
-        if key is not None:
-            way_out = f"{suggest(key, table.fields)} Or leave out key= to join by position."
-        raise LatentsError(
-            f"The rows of {other.label} have keys, but those of {table.label} have no names"
-            + ("" if key is None else f" and no field {key!r}")
-            + f", so their orders may differ. {way_out}"
-        )
-    if key is not None and key not in other.fields and not (our_field == key and they_have_keys):
-        raise LatentsError(f"{other.label} has no column {key!r} to join by. {suggest(key, other.fields)}")
 
-    ours = KeyColumn(table, our_field, source.allow_pickle)
-    if key is None and not they_have_keys:
-        key = _find_key_column(ours, other, Cache.of(source))
-    theirs = KeyColumn(other, key if key in other.fields else None, source.allow_pickle)
-
-    def write(stream: BinaryIO) -> None:
-        from lightning_latents.dataset.join.keys import find_keys, refuse_duplicates
-
-        if ours.name is not None:
-            announce_scan(f"Join(key={ours.name!r})", source, table, [ours.name], AllRows(table.rows))
-        known = theirs.read()
-        owner = other.label if theirs.name is None else f"Column {theirs.name!r} of {other.label}"
-        refuse_duplicates(known, owner, "Keep one row for each key, or join by another column.")
-        places = find_keys(ours.read(), known)
-        stream.write(np.append(places, np.count_nonzero(places < 0)).astype("<i8").data)
-
-    file = Cache.of(source).entry("joins", f"{_VERSION} {ours.identity()} {theirs.identity()}", write)
-    return Match(ours, theirs, MappedInts(file))
+    def file_sets(self) -> list[FileSet]:
+        return []
 
 
-def _find_key_column(ours: KeyColumn, other: Table, cache: Cache) -> str:
-    """The one column that names every row. An unnamed index only counts positions, so it is never taken."""
-    names = [
-        name
-        for name, field in other.fields.items()
-        if field.by_default and (field.kind == "text" or (field.shape == () and "int" in str(field.dtype)))
-    ]
+class KeyMatch(Match):
+    """A match by keys, read from the derived file that `_Matcher` has filled."""
 
-    def write(stream: BinaryIO) -> None:
-        from lightning_latents.dataset.join.keys import find_keys
+    def __init__(self, table: Table, other: Table, found: ColumnFile, allow_pickle: bool) -> None:
+        self.key_column = found.metadata["theirs"]
+        super().__init__([self.key_column] if self.key_column else [])
+        self.unmatched = found.metadata["unmatched"]
+        self.identity = found.file.label
+        self._table = table
+        self._other = other
+        self._found = found
+        self._allow_pickle = allow_pickle
 
-        wanted = ours.read()
-        found = [name for name in names if (find_keys(wanted, KeyColumn(other, name, False).read()) >= 0).all()]
-        if len(found) != 1:
+    def their_rows(self, rows: Ints) -> Ints:
+        their_rows: Ints = self._found.take("their_row", rows)
+        if (their_rows < 0).any():
+            lost = np.unique(rows[their_rows < 0])[:9]
+            keys = read_keys(self._table, self._found.metadata["ours"], lost, allow_pickle=self._allow_pickle)
             raise LatentsError(
-                f"The rows of {ours.table.label} have keys ({examples(wanted[:4].to_pylist(), 3)}), so they are not "
-                f"joined by position, and {len(found) or 'none'} of the columns of {other.label} hold them all. "
-                f"Choose one with Join(key=): {examples(found or other.fields, 30)}."
+                f"{self._other.label} is missing the keys of {self.unmatched:,} of the {self._table.rows:,} rows of "
+                f"{self._table.label}, such as {examples(keys.to_pylist())}. Its own keys are "
+                f"{self._found.metadata['known']}. Add them, correct Join(key=), or leave those rows out with rows= "
+                "or exclude=."
             )
-        stream.write(found[0].encode())
+        return their_rows
 
-    file = cache.entry("joins", f"{_VERSION} column {ours.identity()} {identity(other, names)}", write)
-    return file.read(0, file.size).decode()
+    def name_rows(self, their_rows: Ints) -> str:
+        keys = read_keys(self._other, self.key_column, np.unique(their_rows)[:9], allow_pickle=self._allow_pickle)
+        return examples(keys.to_pylist())
+
+    def file_sets(self) -> list[FileSet]:
+        return [self._found.files]
+
+
+def match_rows(
+    table: Table, other: Table, key: str | None, our_field: str | None, columns: Collection[str], source: Source
+) -> Match:
+    """`our_field` holds the source's keys, unless those are its rows' names. `Join.fields` names `columns`."""
+    matcher = _Matcher(table, other, key, our_field, columns, source)
+    if matcher.is_by_position:
+        matcher.check_lengths()
+        if key == ROW or not has_evidence(table, other):
+            return Match()
+    found = derive(Cache.of(source), "joins", matcher.cache_key(), matcher.fill)
+    if found.metadata.get("doubt"):
+        warn(found.metadata["doubt"])
+    if matcher.is_by_position:
+        return Match(found.metadata["repeated"])
+    return KeyMatch(table, other, found, source.allow_pickle)
+
+
+class _Matcher:
+    """Chooses the keys of each side, as `read_keys` names them, and matches them."""
+
+    def __init__(
+        self,
+        table: Table,
+        other: Table,
+        key: str | None,
+        our_field: str | None,
+        columns: Collection[str],
+        source: Source,
+    ) -> None:
+        self._table = table
+        self._other = other
+        self._key = key
+        self._our_field = our_field
+        self._columns = sorted(columns)
+        self._source = source
+        self._our_names = _digest_of_names(table) if our_field is None else None
+        self._their_names = _digest_of_names(other)
+        self._we_have_keys = our_field is not None or self._our_names is not None
+        self._doubt: str | None = None
+
+    @property
+    def is_by_position(self) -> bool:
+        if self._key is None:
+            return not self._we_have_keys and not self._their_names
+        return self._key == ROW and ROW not in self._table.fields and ROW not in self._other.fields
+
+    def check_lengths(self) -> None:
+        table, other = self._table, self._other
+        if table.rows == other.rows:
+            return
+        way_out = "Name a column that both store with Join(key=)."
+        index = _telling_index(other)
+        if index is not None:
+            way_out += (
+                f" If its pandas index numbers the rows of the source, set Join(key={index!r}), and select the rows "
+                "that it has with rows=."
+            )
+        elif other.rows == table.rows - 1 and other.is_parsed_whole:
+            way_out += " A table needs a header line."
+        raise LatentsError(
+            f"{table.label} has {table.rows:,} rows, but {other.label} has {other.rows:,}, so they cannot be joined "
+            f"by position. {way_out}"
+        )
+
+    def cache_key(self) -> str:
+        """Asking a folder of files for its identity looks at every file, so names stand in for it where they can."""
+        our_fields = list(self._table.fields) if self._our_field is None else [self._our_field]
+        ours = self._our_names or identity(self._table, our_fields)
+        by_their_names = self._their_names and self._key not in self._other.fields
+        theirs = self._their_names if by_their_names else identity(self._other, list(self._other.fields))
+        columns = self._columns if self.is_by_position else []
+        return json.dumps([_VERSION, self._key, self._our_field, columns, ours, theirs, self._their_names])
+
+    def fill(self, writer: ColumnWriter) -> None:
+        if self.is_by_position:
+            check = OrderCheck(self._table, self._other)
+            writer.metadata.update(doubt=check.doubt(self._columns), repeated=check.repeated_columns)
+            return
+        ours = self._choose_ours()
+        if ours in self._table.fields:
+            names = [cast(str, ours)]
+            announce_scan(f"Join(key={ours!r})", self._source, self._table, names, AllRows(self._table.rows))
+        wanted = self._read(self._table, ours)
+        theirs = self._choose_theirs(wanted)
+        known = self._read(self._other, theirs)
+        self._refuse_duplicates(theirs, known)
+        their_rows = find_keys(wanted, known)
+        writer.append({"their_row": their_rows})
+        unmatched = int(np.count_nonzero(their_rows < 0))
+        writer.metadata.update(ours=ours, theirs=theirs, known=show(known), unmatched=unmatched, doubt=self._doubt)
+
+    def _choose_ours(self) -> str | None:
+        table, other, key = self._table, self._other, self._key
+        if key == ROW:
+            return ROW
+        if self._we_have_keys:
+            if key is not None and key not in other.fields and key != self._our_field:
+                raise self._no_such_column()
+            return self._our_field
+        if key in other.index_columns:
+            return _telling_index(main_table(table)) or ROW
+        if key is None:
+            raise LatentsError(
+                f"The rows of {other.label} have keys, but those of {table.label} have no names, so their orders may "
+                "differ. Store each row's key, and name that field with Join(key=)."
+            )
+        raise LatentsError(
+            f"The rows of {table.label} have no names and no field {key!r} to join {other.label} by. "
+            f"{suggest(key, table.fields)}"
+        )
+
+    def _choose_theirs(self, wanted: pa.Array) -> str | None:
+        other, key = self._other, self._key
+        if key in other.fields:
+            return key
+        if self._their_names:
+            return None
+        if key is None:
+            return self._find_key_column(wanted)
+        if KEY in other.fields:
+            return KEY
+        index = _telling_index(other)
+        if key in main_table(self._table).index_columns:
+            return index or ROW
+        if index is not None and set(self._columns_that_hold(wanted, index)) <= {index}:
+            return index
+        raise self._no_such_column()
+
+    def _find_key_column(self, wanted: pa.Array) -> str:
+        """The one column that holds every key. A pandas index that only counts rows is never taken unasked."""
+        index = _telling_index(self._other)
+        found = self._columns_that_hold(wanted, index)
+        if KEY in found or (KEY in self._other.fields and not found):
+            return KEY
+        named = [name for name in found if self._other.fields[name].by_default]
+        if len(found) == 1:
+            return next(iter(found))
+        if len(named) == 1:
+            if not np.array_equal(found[named[0]], found[str(index)]):
+                self._doubt = (
+                    f"The column {named[0]!r} and the pandas index of {self._other.label} both hold all keys of "
+                    f"{self._table.label}, in different rows. The column is taken. Choose with Join(key={named[0]!r}) "
+                    f"or Join(key={index!r})."
+                )
+            return named[0]
+        raise LatentsError(
+            f"The rows of {self._table.label} have keys ({show(wanted)}), so they are not joined by position, and "
+            f"{len(found) or 'none'} of the columns of {self._other.label} hold them all. "
+            f"Choose one with Join(key=): {examples(found or self._other.fields, 30)}."
+        )
+
+    def _columns_that_hold(self, wanted: pa.Array, index: str | None) -> dict[str, Ints]:
+        """The other table's columns that hold all these keys, each with the rows in which it does."""
+        found = {}
+        for name, field in self._other.fields.items():
+            if can_be_keys(field) and (field.by_default or name == index):
+                their_rows = find_keys(wanted, self._read(self._other, name))
+                if (their_rows >= 0).all():
+                    found[name] = their_rows
+        return found
+
+    def _read(self, table: Table, name: str | None) -> pa.Array:
+        return read_keys(table, name, allow_pickle=self._source.allow_pickle)
+
+    def _refuse_duplicates(self, name: str | None, keys: pa.Array) -> None:
+        counts = pc.value_counts(keys.drop_null())
+        repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+        if len(repeated):
+            owner = self._other.label if name is None else f"Column {name!r} of {self._other.label}"
+            raise LatentsError(
+                f"{owner} has duplicate keys ({len(repeated):,}): {examples(repeated[:9].to_pylist())}. "
+                "Keep one row for each key, or join by another column."
+            )
+
+    def _no_such_column(self) -> LatentsError:
+        key, other = str(self._key), self._other
+        return LatentsError(f"{other.label} has no column {key!r} to join by. {suggest(key, other.fields)}")
+
+
+def _telling_index(table: Table) -> str | None:
+    """The first pandas index that does more than count the rows."""
+    for name in table.index_columns:
+        if can_be_keys(table.fields[name]) and not only_counts(read_keys(table, name)):
+            return name
+    return None
+
+
+def _digest_of_names(table: Table) -> str | None:
+    """None if the rows have no names."""
+    names = table.keys()
+    if names is None:
+        return None
+    digest = hashlib.sha256()
+    for buffer in as_keys(names).buffers():
+        digest.update(buffer or b"")
+    return digest.hexdigest()

@@ -10,22 +10,10 @@ from lightning_latents.formats.derived import ColumnFile, ColumnWriter, derive
 from lightning_latents.order.hashing import hash_arrays
 from lightning_latents.order.selection import AllRows, ListedRows, Selection
 from lightning_latents.storage.cache.cache import Cache
-from lightning_latents.storage.files.base import File
 from lightning_latents.storage.files.fileset import FileSet
 
 MOST_IN_MEMORY = 4096
 ROW_COLUMN = "row"
-
-
-class MappedInts:
-    """A file of int64 values, and after them one more that sums them up."""
-
-    def __init__(self, file: File) -> None:
-        self.files, self.count, self.identity = FileSet([file]), file.size // 8 - 1, file.label
-        self.summary = int.from_bytes(file.read(file.size - 8, 8), "little")
-
-    def take(self, indices: Ints) -> Ints:
-        return self.files.numbers(np.zeros(len(indices), np.int64), indices * 8, "<i8", 1)[:, 0]
 
 
 class MappedRows(Selection):

@@ -1,0 +1,120 @@
+"""Turn the entries of a list of rows, which are indices, booleans or keys, into checked rows of a table."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from lightning_latents.arrays import Ints, Mask
+from lightning_latents.config import Source
+from lightning_latents.dataset.fields.flatten import FlatTable
+from lightning_latents.dataset.join.names import KEY, ROW
+from lightning_latents.dataset.select.downloads import announce_scan
+from lightning_latents.dataset.views import main_table
+from lightning_latents.errors import LatentsError, examples
+from lightning_latents.formats.base import Table
+from lightning_latents.order.selection import AllRows
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class Entries:
+    """Checks what one list says against one table. Each method gives rising rows.
+
+    `argument` is "rows" or "exclude", and `label` names the list in messages. Under `flatten`, indices count the flat
+    rows, and a key stands for all parts of its stored row.
+    """
+
+    def __init__(self, source: Source, argument: str, table: Table, label: str) -> None:
+        self.source = source
+        self.table = table
+        self.label = label
+        self.main = main_table(table)
+        self._argument = argument
+        self._parts = table.parts if isinstance(table, FlatTable) else 1
+
+    @cached_property
+    def has_names(self) -> bool:
+        return self.main.keys() is not None
+
+    @property
+    def has_keys(self) -> bool:
+        """Whether the rows have names, or store their keys in a field."""
+        return self.has_names or KEY in self.main.fields
+
+    @cached_property
+    def keys(self) -> "pa.Array":
+        """The key of each stored row."""
+        from lightning_latents.dataset.join.keys import read_keys
+
+        if self.has_names:
+            return read_keys(self.main, None)
+        announce_scan(self.label, self.source, self.main, [KEY], AllRows(self.main.rows))
+        return read_keys(self.main, KEY, allow_pickle=self.source.allow_pickle)
+
+    def from_mask(self, mask: Mask) -> Ints:
+        if len(mask) == self.table.rows:
+            return np.flatnonzero(mask)
+        if len(mask) == self.main.rows:
+            return self._all_parts(np.flatnonzero(mask))
+        raise LatentsError(
+            f"{self.label} is a mask of {len(mask):,} values, but {self.table.label} has {self.table.rows:,} rows. "
+            "Give a value for each row."
+        )
+
+    def from_indices(self, indices: np.ndarray[Any, Any]) -> Ints:
+        count = self.table.rows
+        outside = indices[(indices < 0) | (indices >= count)]
+        if len(outside):
+            raise LatentsError(
+                f"{self.label} lists the rows {examples(outside[:9].tolist())}, but {self.table.label} has the rows "
+                f"0 to {count - 1:,}. Correct the list; it may belong to other data, or count from 1."
+            )
+        if len(indices) > 2 and len(indices) in (count, self.main.rows) and indices.max() <= 1:
+            raise LatentsError(
+                f"{self.label} holds a 0 or a 1 for each row, which could be indices or a mask. "
+                "Give a mask as booleans: true and false."
+            )
+        rows, counts = np.unique(indices.astype(np.int64), return_counts=True)
+        self._refuse_repeats(rows[counts > 1][:9].tolist())
+        return cast(Ints, rows)
+
+    def from_keys(self, keys: "pa.Array | Sequence[str]") -> Ints:
+        """Several rows may store one key, which then stands for them all."""
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        from lightning_latents.dataset.join.keys import as_keys, find_keys, show
+
+        wanted = keys if isinstance(keys, pa.Array) else pa.array(keys, pa.large_string())
+        if not self.has_keys:
+            raise LatentsError(
+                f"{self.label} lists keys ({show(wanted)}), but the rows of {self.table.label} have none. "
+                "List indices, or filter on a stored field with where=."
+            )
+        places = find_keys(as_keys(wanted), self.keys)
+        unknown = np.flatnonzero(places < 0)
+        if len(unknown):
+            raise LatentsError(
+                f"{self.label} lists keys that {self.table.label} is missing ({len(unknown):,} of {len(wanted):,}): "
+                f"{examples(wanted.take(unknown[:9]).to_pylist())}. Its keys are {show(self.keys)}. "
+                f"Correct them, and remove any title. A text file of indices starts with the line {ROW}."
+            )
+        rows, counts = np.unique(places, return_counts=True)
+        self._refuse_repeats(self.keys.take(rows[counts > 1][:9]).to_pylist())
+        if not self.has_names:
+            rows = np.flatnonzero(pc.is_in(self.keys, self.keys.take(rows)).to_numpy(zero_copy_only=False))
+        return self._all_parts(rows)
+
+    def _refuse_repeats(self, repeated: list[Any]) -> None:
+        """Leaving a row out twice is harmless. Listing it twice may be meant as a weight, which it is not."""
+        if repeated and self._argument == "rows":
+            raise LatentsError(
+                f"{self.label} has duplicates: {examples(repeated)}. A list selects rows, and cannot make them come "
+                "more often. List each row once."
+            )
+
+    def _all_parts(self, stored_rows: Ints) -> Ints:
+        return (stored_rows[:, None] * self._parts + np.arange(self._parts)).reshape(-1)

@@ -1,0 +1,227 @@
+"""Lists of rows in lines of text and in tables, where it has to be worked out what the entries are.
+
+A header `_row` or `_key` says so. Without one, text is keys where the rows have names, even if it looks like numbers.
+In a table, a column is never chosen in silence if another one could be meant.
+"""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_latents.arrays import Ints, Mask
+from lightning_latents.config import Join
+from lightning_latents.dataset.join.joined import beside
+from lightning_latents.dataset.join.keys import as_keys, find_keys, only_counts, read_keys, show
+from lightning_latents.dataset.join.names import KEY, ROW
+from lightning_latents.dataset.select.entries import Entries
+from lightning_latents.errors import LatentsError, examples, warn
+from lightning_latents.formats.detect import open_table
+from lightning_latents.formats.tables.delimited import read_delimited
+from lightning_latents.formats.tables.pandas_index import leading_index_columns
+
+# `np.savetxt` writes 7 as 7.000000000000000000e+00.
+_NUMERAL = r"^-?[0-9]{1,15}(\.[0-9]*(e\+0?[0-9]|e\+1[0-4])?)?$"
+_BOOLEAN = "(?i)^(true|false)$"
+_COMMENT_OR_BLANK = "^(#( |$)|$)"
+_LEADING_COMMENTS = re.compile(rb"\A(?:# [^\n,;\t]*\n|\n)+")
+_NUMBERED_KEY = r"(^|[/\\])[0-9]+(\.[A-Za-z0-9]+)?$"
+_FIRST_KEYS = 32
+_LONE_PANDAS_COLUMN = "0"  # what pandas calls a column that has no name
+
+_Columns = Mapping[str, pa.Array]
+
+
+def from_lines(entries: Entries, data: bytes) -> Ints:
+    """The rows in a text with one entry on each line."""
+    lines = pc.split_pattern(pa.array([data], pa.large_string()), "\n").flatten()
+    lines = pc.utf8_trim_whitespace(lines)
+    lines = lines.filter(pc.invert(pc.match_substring_regex(lines, _COMMENT_OR_BLANK)))
+    if lines[:1].to_pylist() in ([ROW], [KEY]):
+        return _from_column(entries, lines[0].as_py(), lines[1:])
+    return _from_text(entries, lines)
+
+
+def from_delimited(entries: Entries, data: bytes, label: str) -> Ints:
+    """The rows in a CSV or TSV file, which needs no header if it has one column."""
+    # With one column, nothing else tells a comment from a header. Their line ends stay, for the numbers in messages.
+    data = _LEADING_COMMENTS.sub(lambda comments: b"\n" * comments[0].count(b"\n"), data)
+    if b"\n" not in data.strip():
+        line = data.strip().decode()
+        return from_lines(entries, data if line and _is_entry(entries, line) else b"")
+    parsed, _ = read_delimited([(label, data)])
+    columns = {name: as_keys(column) for name, column in parsed.items()}
+    index_names = leading_index_columns(columns)
+    # A column with no name elsewhere in the header holds someone's notes.
+    columns = {name: keys for name, keys in columns.items() if name in index_names or not name.startswith("Unnamed: ")}
+    if len(columns) > 1 or index_names:
+        return _from_table(entries, columns, index_names)
+
+    ((header, column),) = columns.items()
+    if header in (ROW, KEY) or not _is_entry(entries, header):
+        return _from_column(entries, header, column)
+    if header == _LONE_PANDAS_COLUMN:
+        if pc.any(pc.equal(column, header)).as_py():
+            return _from_column(entries, header, column)
+        warn(
+            f"{entries.label} starts with the line 0, which is read as an entry. If it is the header that pandas gives "
+            f"a column with no name, replace it with {KEY if entries.has_names else ROW}. If not, put that line above."
+        )
+    return _from_text(entries, pa.concat_arrays([pa.array([header], pa.large_string()), column.drop_null()]))
+
+
+def from_stored_table(entries: Entries, path: str | os.PathLike[str]) -> Ints:
+    """The rows in a Parquet or Arrow file."""
+    table = open_table(beside(entries.source, path))
+    names = [name for name, field in table.fields.items() if field.kind == "text" or field.shape == ()]
+    if not table.rows:
+        return np.empty(0, np.int64)
+    columns = {name: read_keys(table, name) for name in names}
+    return _from_table(entries, columns, [name for name in table.index_columns if name in columns])
+
+
+def _from_table(entries: Entries, columns: _Columns, index_names: Sequence[str]) -> Ints:
+    for name in (ROW, KEY):
+        if name in columns and (name == ROW or entries.has_keys):
+            return _from_column(entries, name, columns[name].fill_null(""))
+    counting = [name for name in index_names if only_counts(columns[name])]
+    telling = {name: column for name, column in columns.items() if name not in counting}
+    if len(telling) == 1:
+        ((name, column),) = telling.items()
+        rows = _from_column(entries, name, column)
+        if counting and _may_be_labels(entries, name, column, columns[counting[0]]):
+            warn(
+                f"{entries.label} has a pandas index that counts its rows, and the column {name!r} ({show(column)}), "
+                f"which is read as the list. Name the one that lists the rows {_header_for(entries)}."
+            )
+        return rows
+    name = _choose_column(entries, telling, index_names)
+    return _from_column(entries, name, telling[name].fill_null(""))
+
+
+def _choose_column(entries: Entries, columns: _Columns, index_names: Sequence[str]) -> str:
+    """The one of several columns that lists rows."""
+    shares = {name: _share_of_entries(entries, column) for name, column in columns.items()}
+    likely = [name for name, share in shares.items() if share > 0.5]
+    whole = [name for name in likely if shares[name] == 1]
+    if entries.has_keys:
+        joins = cast(Sequence[Join], entries.source.join or ())
+        # A join by a stored field says nothing about the names of the rows.
+        joined_by = {join.key for join in joins if join.key not in entries.main.fields}
+        chosen = [name for name in likely if name in joined_by]
+        if len(chosen) == 1:
+            return chosen[0]
+        if len(whole) == 1 and whole[0] not in index_names:
+            return whole[0]
+    # Any column of small numbers could pass for indices, so among them only an index is evidence.
+    is_evidence = entries.has_keys or any(name in index_names for name in likely)
+    masks = [name for name, column in columns.items() if _all_match(column, _BOOLEAN)]
+    if likely and is_evidence and not masks and all(columns[name].equals(columns[likely[0]]) for name in likely):
+        return likely[0]
+
+    unclear = {name: columns[name] for name in likely or columns}
+    described = ", ".join(f"{name!r} ({show(column)})" for name, column in list(unclear.items())[:8])
+    way_out = f"Name that one {_header_for(entries)}."
+    if masks:
+        way_out += f" If {masks[0]!r} is a mask, save it alone and in the order of the rows."
+    raise LatentsError(
+        f"{entries.label} has several columns, and it is not clear which one lists the rows: {described}. {way_out}"
+    )
+
+
+def _share_of_entries(entries: Entries, column: pa.Array) -> float:
+    """The share of a column's values that are keys of the source or, if it has none, whole numbers."""
+    if not len(column):
+        return 0.0
+    if entries.has_keys:
+        return float(np.mean(find_keys(column, entries.keys) >= 0))
+    return float(np.mean(_whole_numbers(column.fill_null(""))[1]))
+
+
+def _may_be_labels(entries: Entries, name: str, column: pa.Array, index: pa.Array) -> bool:
+    """Whether a lone column beside a counting index may describe the first rows, and not list any."""
+    if name == _LONE_PANDAS_COLUMN or column.equals(index) or not _all_match(column, _NUMERAL):
+        return False
+    return not entries.has_names or _share_of_entries(entries, index) == 1
+
+
+def _header_for(entries: Entries) -> str:
+    return f"{KEY!r} if it holds keys, or {ROW!r} if it holds indices" if entries.has_keys else repr(ROW)
+
+
+def _is_entry(entries: Entries, first_line: str) -> bool:
+    """Whether the first line of a list of one column is an entry, and no header."""
+    if not entries.has_names and re.fullmatch(r"true|false|-?[0-9][0-9.e+]*", first_line.lower()):
+        return True
+    if first_line in (ROW, KEY) or not entries.has_keys:
+        return False
+    return bool(find_keys(pa.array([first_line], pa.large_string()), entries.keys)[0] >= 0)
+
+
+def _from_column(entries: Entries, name: str, column: pa.Array) -> Ints:
+    column = column.drop_null()
+    if name == ROW:
+        return _from_numerals(entries, column)
+    if name == KEY:
+        return entries.from_keys(column)
+    return _from_text(entries, column)
+
+
+def _from_text(entries: Entries, lines: pa.Array) -> Ints:
+    if entries.has_names:
+        return entries.from_keys(lines)
+    if _all_match(lines, _BOOLEAN):
+        return entries.from_mask(_matches(lines, "(?i)^true$"))
+    if entries.has_keys and len(lines) and _are_stored_keys(entries, lines):
+        return entries.from_keys(lines)
+    return _from_numerals(entries, lines, f" The rows of {entries.table.label} have no keys.")
+
+
+def _are_stored_keys(entries: Entries, lines: pa.Array) -> bool:
+    """Where the rows store a `_key`, numerals are indices unless they cannot be."""
+    numbers, is_whole = _whole_numbers(lines)
+    if not is_whole.all():
+        return True
+    # A look at the first keys spares most lists of indices the pass over all of them.
+    first_rows = np.arange(min(entries.main.rows, _FIRST_KEYS))
+    first_keys = read_keys(entries.main, KEY, first_rows, allow_pickle=entries.source.allow_pickle)
+    if not _matches(first_keys, _NUMBERED_KEY).any():
+        return False
+    places = find_keys(lines, entries.keys)
+    if (places < 0).any() or np.array_equal(np.sort(places), np.sort(numbers)):
+        return False
+    if numbers.max() >= entries.table.rows or _matches(lines, "^0[0-9]").any():
+        return True
+    warn(
+        f"{entries.label} lists {show(lines)}, which are read as indices. They are also the keys of other rows of "
+        f"{entries.table.label}. Give the list the header {ROW} for indices, or {KEY} for keys."
+    )
+    return False
+
+
+def _from_numerals(entries: Entries, lines: pa.Array, note: str = "") -> Ints:
+    numbers, is_whole = _whole_numbers(lines)
+    if not is_whole.all():
+        wrong = lines.take(np.flatnonzero(~is_whole)[:9]).to_pylist()
+        raise LatentsError(f"{entries.label} must hold one row index a line, but has {examples(wrong)}.{note}")
+    return entries.from_indices(numbers)
+
+
+def _whole_numbers(lines: pa.Array) -> tuple[Ints, Mask]:
+    """The value of each line, and whether it is a whole number at all."""
+    is_numeral = _matches(lines, _NUMERAL)
+    numbers = pc.if_else(is_numeral, lines, "0").cast(pa.float64()).to_numpy()
+    return numbers.astype(np.int64), is_numeral & (numbers % 1 == 0)
+
+
+def _matches(lines: pa.Array, pattern: str) -> Mask:
+    matches: Mask = pc.match_substring_regex(lines, pattern).fill_null(False).to_numpy(zero_copy_only=False)
+    return matches
+
+
+def _all_match(lines: pa.Array, pattern: str) -> bool:
+    return len(lines) > 0 and bool(_matches(lines, pattern).all())
