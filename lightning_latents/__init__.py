@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from lightning_latents.errors import LatentsError, LatentsWarning, SkipRow
     from lightning_latents.loading.loader import LatentLoader
     from lightning_latents.trainer.datamodule import LatentDataModule
-    from lightning_latents.trainer.precompute import PrecomputeLatents
+    from lightning_latents.trainer.precompute.callback import PrecomputeLatents
     from lightning_latents.writing.writer import LatentWriter
 
 __all__ = [
@@ -47,7 +47,7 @@ _MODULES = {
     "LatentDataset": "dataset.dataset",
     "LatentLoader": "loading.loader",
     "LatentWriter": "writing.writer",
-    "PrecomputeLatents": "trainer.precompute",
+    "PrecomputeLatents": "trainer.precompute.callback",
 }
 
 

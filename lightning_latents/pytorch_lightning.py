@@ -3,20 +3,21 @@
 from pytorch_lightning import Callback, LightningDataModule
 
 from lightning_latents.trainer.base import LatentData
-from lightning_latents.trainer.callback import ResumeHooks
-from lightning_latents.trainer.precompute_hooks import PrecomputeHooks
+from lightning_latents.trainer.precompute.hooks import PrecomputeHooks
+from lightning_latents.trainer.resume.hooks import ResumeHooks
 
 __all__ = ["LatentDataModule", "PrecomputeLatents"]
 
 
 class _ExactResume(ResumeHooks, Callback):
-    pass
+    """The callback that a `LatentDataModule` adds to the Trainer."""
 
 
 class LatentDataModule(LatentData, LightningDataModule):
     """Read precomputed latents, embeddings or tokens in place, and resume exactly on any cluster shape."""
 
-    _lightning_base, _callback_class = LightningDataModule, _ExactResume
+    _lightning_base = LightningDataModule
+    _callback_class = _ExactResume
 
 
 class PrecomputeLatents(PrecomputeHooks, Callback):

@@ -2,15 +2,19 @@
 
 import os
 import sys
-from traceback import walk_tb
+from collections.abc import Callable
 from typing import Any
 
+from jsonargparse import Namespace
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+from lightning_latents.config import as_shuffle, as_sources
 from lightning_latents.errors import LatentsError
+from lightning_latents.trainer.splits import SPLITS
 
 _OUR_DATA = "lightning_latents.LatentDataModule"
+_CHECKS: dict[str, Callable[[Any], object]] = {"shuffle": as_shuffle, **dict.fromkeys(SPLITS, as_sources)}
 
 
 class _CLI(LightningCLI):
@@ -20,8 +24,7 @@ class _CLI(LightningCLI):
     def before_instantiate_classes(self) -> None:
         config: Any = self.config[str(self.subcommand)]
         data = config.get("data")
-        splits = ("train", "val", "test", "predict")
-        if data and data.class_path == _OUR_DATA and not any(data.get(f"init_args.{split}") for split in splits):
+        if data and data.class_path == _OUR_DATA and not any(data.get(f"init_args.{split}") for split in SPLITS):
             config["data"] = None  # the model brings its own loaders
 
     def instantiate_classes(self) -> None:
@@ -29,19 +32,41 @@ class _CLI(LightningCLI):
             super().instantiate_classes()
         except ValueError as error:
             # jsonargparse buries the cause under a copy of the whole config.
-            if cause := _our_cause(error):
+            cause = _our_cause(error) or self._mistake_in_data()
+            if cause:
                 self.parser.exit(2, f"error: {cause}\n")
             raise
 
+    def _mistake_in_data(self) -> LatentsError | None:
+        """Where an argument may have several types, jsonargparse keeps only the text of our error. So ask again."""
+        config: Any = self.config[str(self.subcommand)]
+        if config.get("data.class_path") != _OUR_DATA:  # a subclass may mean something else by these names
+            return None
+        arguments = config.get("data.init_args") or {}
+        try:
+            for name, check in _CHECKS.items():
+                if arguments.get(name) is not None:
+                    check(_as_plain(arguments[name]))
+        except LatentsError as error:
+            return error
+        return None
+
 
 def _our_cause(error: BaseException | None) -> LatentsError | None:
-    if error is None or isinstance(error, LatentsError):
-        return error
-    # For a union, jsonargparse chains only the first member's error. The rest are in a local of the frame that raised.
-    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
-    in_parser = frames and frames[-1].f_globals.get("__package__") == "jsonargparse"
-    members = frames[-1].f_locals.get("exceptions", ()) if in_parser else ()
-    return next(filter(None, map(_our_cause, (error.__cause__, *members))), None)
+    while error is not None and not isinstance(error, LatentsError):
+        error = error.__cause__
+    return error
+
+
+def _as_plain(value: Any) -> Any:
+    """jsonargparse's namespaces as dicts, at any depth."""
+    if isinstance(value, Namespace):
+        value = value.as_dict()
+    if isinstance(value, dict):
+        return {key: _as_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_plain(item) for item in value]
+    return value
 
 
 def run_trainer(arguments: list[str] | None) -> None:

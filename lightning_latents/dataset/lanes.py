@@ -70,6 +70,19 @@ class Lanes:
     def has_choices(self) -> bool:
         return any(isinstance(field, Choice) for source in self.sources for field in source.fields.values())
 
+    @property
+    def locate_is_slow(self) -> bool:
+        """Whether making a chunk reads, decodes or converts its rows. Usually it only works out where they lie."""
+        for reader in self.readers:
+            table = reader.source.table
+            if table.locate_is_slow:
+                return True
+            for name, output in self.outputs.items():
+                is_decoded = any(table.fields[stored].kind == "object" for stored in reader.stored_names(name))
+                if is_decoded or reader.types[name].dtype != output.type.dtype:
+                    return True
+        return False
+
     def file_sets(self) -> list[FileSet]:
         """The files that the rows of all sources are read from."""
         return file_sets(self.sources)

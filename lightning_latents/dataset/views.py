@@ -32,6 +32,10 @@ class View(Table):
     def locate(self, rows: Ints, names: Sequence[str]) -> dict[str, Cells]:
         return self.inner.locate(rows, names)
 
+    @property
+    def locate_is_slow(self) -> bool:
+        return self.inner.locate_is_slow
+
     def shard_files(self, shard: int) -> Sequence[int]:
         return self.inner.shard_files(shard)
 

@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_latents.trainer.precompute import PrecomputeLatents
+from lightning_latents.trainer.precompute.callback import PrecomputeLatents
 
 CREDIT = (
     "Optical Recognition of Handwritten Digits, by E. Alpaydin and C. Kaynak (1998), "

@@ -12,7 +12,7 @@ import numpy as np
 from lightning_latents.arrays import Ints, Mask
 from lightning_latents.storage.cache.cache import DerivedFile
 from lightning_latents.storage.files.base import File
-from lightning_latents.storage.files.fileset import FileSet
+from lightning_latents.storage.files.fileset import FileSet, map_limit
 from lightning_latents.storage.memory.spans import Spans
 from lightning_latents.storage.remote.ranges import read_sample
 
@@ -147,6 +147,11 @@ class Table(ABC):
 
         Damage raises a `LatentsError` that names the file. Other fields are not decoded.
         """
+
+    @property
+    def locate_is_slow(self) -> bool:
+        """Whether `locate` reads or requests each row. It is then given fewer rows at a time."""
+        return any(files.request_rows or len(files.files) > map_limit() for files in self.file_sets())
 
     @cached_property
     def shard_ends(self) -> Ints:

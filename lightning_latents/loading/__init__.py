@@ -1,1 +1,1 @@
-"""From a plan to batches in the caller's hands: reading ahead, workers, users' callables, and the loader."""
+"""From a plan to batches in the caller's hands. Start with `pipeline.py`; `docs/architecture.md` draws it."""

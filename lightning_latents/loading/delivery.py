@@ -1,73 +1,103 @@
-"""The last touches to a batch, in the caller's thread."""
+"""The last stage of the pipeline, in the caller's thread: the device, and the user's code that runs there."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from lightning_latents.dataset.fields.schema import Output
+from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.errors import LatentsError, suggest, warn
-from lightning_latents.loading.callables import BatchFunctions, seed_all_generators
-from lightning_latents.loading.collate import map_tensors
-from lightning_latents.loading.finishing import Finished
 from lightning_latents.loading.log import logger
 from lightning_latents.loading.options import Options
+from lightning_latents.loading.user_code.callables import BatchFunctions, seed_all_generators
+from lightning_latents.loading.user_code.finisher import Finished
 
 
 class Delivery:
-    """Serves one trip through a plan of about `rows` rows."""
+    """Hands out the batches of one run of the pipeline, and counts the rows that were skipped in it."""
 
     def __init__(
-        self, options: Options, training: bool, device: torch.device | None, rows: int, outputs: Mapping[str, Output]
+        self, lanes: Lanes, options: Options, training: bool, device: torch.device | None, epoch_rows: int
     ) -> None:
-        self._options, self._device, self._rows = options, device, rows
         self.pins = options.pin_memory and torch.cuda.is_available()
-        self._device_transforms = BatchFunctions(options.device_transforms, training, outputs)
-        self._consequence = "Another row takes its place." if training else "It is left out."
+        self._options = options
+        self._training = training
+        self._device = device
+        self._epoch_rows = epoch_rows
+        self._device_transforms = BatchFunctions(options.device_transforms, training, lanes.outputs)
         self._skipped = 0
         if device is not None:
-            for module in options.device_transforms:
-                if isinstance(module, torch.nn.Module):
-                    module.to(device)
+            for function in options.device_transforms:
+                if isinstance(function, torch.nn.Module):
+                    function.to(device)
 
     def __call__(self, finished: Finished) -> Any:
-        options, batch, seeds = self._options, finished.batch, finished.seeds
+        options = self._options
+        batch = finished.batch
+        seeds = finished.seeds
         if finished.skipped:
-            self._note_skips(finished)
+            self._count_skips(finished.skipped)
         if self.pins:
-            batch = map_tensors(batch, lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
+            batch = _map_tensors(batch, _pin)
         if self._device is not None:
-            batch, seeds = map_tensors((batch, seeds), lambda tensor: tensor.to(self._device, non_blocking=self.pins))
+            batch, seeds = _map_tensors((batch, seeds), self._to_device)
         if options.reseed:
             seed_all_generators(finished.key)
         if options.device_transforms:
             batch = self._device_transforms(batch, seeds)
         if seeds is not None and not options.metadata and isinstance(batch, dict):
             batch.pop("_seed", None)
-        return batch if options.as_tuple is None else _as_tuple(batch, options.as_tuple)
+        if options.as_tuple is not None:
+            batch = _as_tuple(batch, options.as_tuple)
+        return batch
 
-    def report(self) -> None:
+    def report_skips(self) -> None:
         if self._skipped:
-            logger.warning("The transform skipped %d of about %d rows on this rank.", self._skipped, self._rows)
+            logger.warning("The transform skipped %d of about %d rows on this rank.", self._skipped, self._epoch_rows)
 
-    def _note_skips(self, finished: Finished) -> None:
-        if not self._options.max_skipped:
+    def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self._device, non_blocking=self.pins)
+
+    def _count_skips(self, skipped: Sequence[str]) -> None:
+        max_skipped = self._options.max_skipped
+        if not max_skipped:
             raise LatentsError(
-                f"The transform skipped {finished.skipped[0]}, but no row may be skipped with max_skipped=0 or under "
+                f"The transform skipped {skipped[0]}, but no row may be skipped with max_skipped=0 or under "
                 "PrecomputeLatents. Leave such rows out with where= or exclude=."
             )
         if not self._skipped:
-            warn(f"The transform skipped {finished.skipped[0]}. {self._consequence}")
-        self._skipped += len(finished.skipped)
-        if self._skipped > self._options.max_skipped * self._rows:
+            consequence = "Another row takes its place." if self._training else "It is left out."
+            warn(f"The transform skipped {skipped[0]}. {consequence}")
+        self._skipped += len(skipped)
+        if self._skipped > max_skipped * self._epoch_rows:
             raise LatentsError(
-                f"The transform has skipped {self._skipped} of the epoch's {self._rows} rows on this rank, more than "
-                f"max_skipped={self._options.max_skipped} allows. The last was {finished.skipped[-1]}. "
+                f"The transform has skipped {self._skipped} of the epoch's {self._epoch_rows} rows on this rank, more "
+                f"than max_skipped={max_skipped} allows. The last was {skipped[-1]}. "
                 "Leave such rows out with where= or exclude=, or raise max_skipped."
             )
 
 
-def _as_tuple(batch: Any, names: Any) -> tuple[Any, ...]:
+def _pin(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.pin_memory() if tensor.is_cpu else tensor
+
+
+def _map_tensors(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Apply a function to the tensors in plain dicts, lists and tuples.
+
+    Lightning's `apply_to_collection` would visit each caption of a batch, and rebuild `bytes` one byte at a time.
+    """
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) is dict:
+        return {key: _map_tensors(item, function) for key, item in value.items()}
+    if type(value) is list and value and isinstance(value[0], str | bytes):
+        return value
+    if type(value) in (list, tuple):
+        return type(value)(_map_tensors(item, function) for item in value)
+    return value
+
+
+def _as_tuple(batch: Any, names: Sequence[Any]) -> tuple[Any, ...]:
     if not isinstance(batch, Mapping):
         raise LatentsError(f"as_tuple needs a dict, but the transforms or collate_fn gave a {type(batch).__name__}.")
     for name in names:

@@ -1,31 +1,22 @@
-"""The working part of a `LatentLoader`: its place, and the readers that serve it."""
+"""The working part of a `LatentLoader`: which batches come next. The pipeline then reads them."""
 
-import copy
 import logging
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
-import torch
-
 from lightning_latents.config.values import whole
-from lightning_latents.dataset.batch.chunk import Allocate
 from lightning_latents.dataset.dataset import LatentDataset
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.errors import warn
-from lightning_latents.loading.background import BackgroundReader
-from lightning_latents.loading.cached_shards import CachedShards
-from lightning_latents.loading.delivery import Delivery
-from lightning_latents.loading.fetch_ahead import fetching_ahead
-from lightning_latents.loading.finishing import Finished, Finisher
 from lightning_latents.loading.log import logger
-from lightning_latents.loading.options import Batching, Function, Options
+from lightning_latents.loading.options import Function, Options
+from lightning_latents.loading.pipeline import Pipeline
+from lightning_latents.loading.place import LoaderPlace, Place, Placement, TrainerPlace
 from lightning_latents.loading.ranks import agreement, find_rank
-from lightning_latents.loading.reading import BatchReader
-from lightning_latents.loading.recycling import Recycler
-from lightning_latents.loading.workers import Workers
 from lightning_latents.order.cursor import Cursor
 from lightning_latents.order.evaluation import EvaluationPlan
 from lightning_latents.order.plan import Plan
@@ -33,218 +24,262 @@ from lightning_latents.order.recipe import Layout
 from lightning_latents.order.state import State
 from lightning_latents.order.training import TrainingPlan, whole_epoch
 
+_MOST_LISTED_BUCKETS = 8
 
-class Feed:
-    """It has no reference to its loader, so dropping the loader stops persistent workers at once.
 
-    `training` chooses the transforms. A feed with a `cursor` follows the training order; one without starts at the top.
-    While a Trainer runs, it keeps the place and sets the cursor for each epoch. Iterating then moves nothing, so a peek
-    from a callback costs no batch.
+class Feed(ABC):
+    """The data, the settings and the pipeline of one loader.
+
+    It is an object of its own because frameworks copy and rebuild loaders, and all copies must share one place. It
+    does not refer to its loader, so that dropping the loader stops persistent workers at once.
     """
 
-    def __init__(self, dataset: LatentDataset, options: Options, batching: Batching, *, training: bool, ordered: bool):
-        self.options, self.batching = options, batching
-        self.accumulate = 1
-        self.ranks: tuple[int, int] | None = None
-        self.device: torch.device | None = None
+    is_training: bool
+
+    def __init__(self, dataset: LatentDataset, options: Options, placement: Placement) -> None:
+        self.dataset = dataset
+        self.options = options
+        self.placement = placement
         self.lanes = Lanes(dataset, options.settings)
-        self.cursor = Cursor(self.lanes.recipe, options.on_data_change) if ordered else None
-        transform = options.transform if training else options.eval_transform
-        needs_seeds = (
-            any((transform, options.metadata, options.batch_transforms, options.device_transforms))
-            or self.lanes.has_choices
-        )
-        pad_longest = transform is None or options.collate_fn is not None
-        self.reader = BatchReader(self.lanes, training, needs_seeds, pad_longest, CachedShards(self.lanes))
-        self._finisher = Finisher(self.reader, options)
-        self._background = BackgroundReader(self.reader, options.prefetch_factor or 2, options.timeout)
-        self._recycler = Recycler()
-        self.trainer_state: Callable[[], State] | None = None
-        self.epoch_length: int | None = None  # where a resumed epoch differs from a whole one
+        self._pipeline = Pipeline(self.lanes, options, self.is_training)
         self._iterators: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
-        self._whole: tuple[Layout, Plan] | None = None
-        self._idle_workers: Workers | None = None
-        self._announced: set[str] = set()
+        self._has_warned_of_repeats = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_idle_workers": None, "_iterators": None, "_recycler": None, "trainer_state": None}
+        return self.__dict__ | {"_iterators": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _iterators=weakref.WeakSet(), _recycler=Recycler())
+        self.__dict__.update(state, _iterators=weakref.WeakSet())
 
-    def layout(self) -> Layout:
-        rank, world_size = self.ranks or find_rank()
-        exact = self.cursor is not None
-        return self.batching.layout(rank, world_size, self.accumulate, self.options.drop_last, exact=exact)
-
+    @abstractmethod
     def whole_plan(self) -> Plan:
         """An epoch from its start."""
-        layout, recipe = self.layout(), self.lanes.recipe
-        if self._whole is None or self._whole[0] != layout:
-            self._whole = layout, whole_epoch(recipe, layout) if self.cursor else EvaluationPlan(recipe, layout)
-        return self._whole[1]
 
-    def length(self) -> int:
-        return self.epoch_length or len(self.whole_plan())
+    @abstractmethod
+    def remaining(self) -> tuple[Plan, range]:
+        """The plan and the batches that a new iterator would read."""
 
-    def remaining(self, cursor: Cursor | None) -> tuple[Plan, range]:
-        whole_plan = self.whole_plan()
-        if cursor is None:
-            return whole_plan, range(len(whole_plan))
-        plan = cursor.plan(self.layout())
-        return plan, range(cursor.taken, len(plan))
+    @abstractmethod
+    def _iterate(self, worker_init_fn: Function | None) -> Generator[Any, None, None]: ...
 
     @property
-    def epoch(self) -> int:
-        return self.cursor.epoch if self.cursor else 0
+    @abstractmethod
+    def epoch(self) -> int: ...
 
-    def set_epoch(self, epoch: int) -> None:
-        if self.cursor and not self.trainer_state:
-            self.cursor.set_epoch(whole("epoch", epoch.__index__(), 0))
+    @abstractmethod
+    def set_epoch(self, epoch: int) -> None: ...
 
-    def state_dict(self) -> dict[str, Any]:
-        if self.trainer_state:
-            return self.trainer_state().to_dict()
-        return self.cursor.state(self.layout()).to_dict() if self.cursor else {}
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.cursor and not self.trainer_state:
-            self.resume(State.from_dict(state))
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
-    def resume(self, saved: State) -> None:
-        assert self.cursor is not None
-        layout = self.layout()
-        changes = self.cursor.load(saved, layout)
-        if layout.rank == 0:
-            changed = (
-                f"on_data_change={self.options.on_data_change!r}: {'; '.join(changes)}" if changes else "Same data"
-            )
-            logger.log(
-                logging.WARNING if changes else logging.INFO,
-                f"Resuming the data in epoch {saved.epoch} after {self.cursor.state(layout).position:,} rows, on "
-                f"{layout.world_size} rank(s) with a global batch of {layout.global_batch_size}. {changed}.",
-            )
+    def layout(self) -> Layout:
+        placement = self.placement
+        rank, world_size = placement.ranks or find_rank()
+        drop_last = self.options.drop_last
+        return placement.batching.layout(rank, world_size, placement.accumulate, drop_last, exact=self.is_training)
 
-    def facts(self) -> dict[str, object]:
-        """What all ranks must agree on. Names and paths may differ between nodes."""
-        recipe, layout = self.lanes.recipe, asdict(self.layout())
-        del layout["rank"]
-        facts: dict[str, object] = {**asdict(recipe.settings), **layout, "batches": len(self.whole_plan())}
-        for number, source in enumerate(recipe.sources):
-            facts |= {f"source {number} {key}": getattr(source, key) for key in ("rows", "fingerprint", "weight")}
-        for name, output in self.lanes.outputs.items():
-            facts |= {f"field {key!r}": schema for key, schema in output.schema(name).items()}
-        if self.cursor:
-            state = self.cursor.state(self.layout())
-            facts |= {"epoch": state.epoch, "position": state.position}
-        return facts
+    @property
+    def keeps_own_place(self) -> bool:
+        """Whether handing out a batch moves a place, which a checkpoint would have to hold."""
+        return False
 
-    def check_ranks(self) -> None:
-        with agreement() as facts:
-            facts.update(self.facts())
+    def length(self) -> int:
+        return len(self.whole_plan())
+
+    def batches(self, worker_init_fn: Function | None) -> Iterator[Any]:
+        """The rest of the epoch. Nothing is decided before the first `next()`, since a state may still be loaded."""
+        iterator = self._iterate(worker_init_fn)
+        self._iterators.add(iterator)
+        return iterator
 
     def close(self) -> None:
         for iterator in list(self._iterators):
             iterator.close()
-        self._background.forget()
-        self._recycler = Recycler()
-        if self._idle_workers:
-            self._idle_workers.close()
-            self._idle_workers = None
+        self._pipeline.close()
 
-    def batches(self, worker_init_fn: Function | None) -> Iterator[Any]:
-        """The rest of the epoch. Nothing is decided before the first `next()`, since a state may still be loaded."""
-        iterator = self._batches(worker_init_fn)
-        self._iterators.add(iterator)
-        return iterator
+    def facts(self) -> dict[str, object]:
+        """The data and the settings that all ranks must agree on. Names and paths may differ between nodes."""
+        recipe = self.lanes.recipe
+        facts: dict[str, object] = asdict(recipe.settings) | asdict(self.layout())
+        facts.pop("rank")
+        facts["batches"] = len(self.whole_plan())
+        for number, source in enumerate(recipe.sources):
+            facts |= {f"source {number} {key}": getattr(source, key) for key in ("rows", "fingerprint", "weight")}
+        for name, output in self.lanes.outputs.items():
+            facts |= {f"field {key!r}": schema for key, schema in output.schema(name).items()}
+        return facts
 
-    def _batches(self, worker_init_fn: Function | None) -> Generator[Any, None, None]:
-        cursor, epoch = copy.copy(self.cursor) if self.trainer_state else self.cursor, self.epoch
-        while cursor is None or cursor.epoch == epoch:
-            plan, numbers = self.remaining(cursor)
-            if cursor and not numbers:  # a larger global batch has left nothing of the resumed epoch
+    def place_facts(self) -> dict[str, object]:
+        """Where the loader stands, for the same comparison."""
+        return {}
+
+    def check_ranks(self) -> None:
+        with agreement() as facts:
+            facts.update(self.facts() | self.place_facts())
+
+    def _run(self, plan: Plan, batches: range, worker_init_fn: Function | None) -> Generator[Any, None, None]:
+        if plan.repeated_rows and not self._has_warned_of_repeats:
+            self._has_warned_of_repeats = True
+            warn(
+                f"The last rows cannot give each of {plan.layout.world_size} ranks a batch, so {plan.repeated_rows} "
+                "row(s) are repeated to keep the ranks in step. With metadata=True, `_valid` is false for them."
+            )
+        epoch_rows = len(self.whole_plan()) * plan.layout.batch_size
+        device = self.placement.device
+        return self._pipeline.run(plan, batches, device=device, epoch_rows=epoch_rows, worker_init_fn=worker_init_fn)
+
+
+class EvaluationFeed(Feed):
+    """Gives every row once, and always starts at the top. So it has no place to keep."""
+
+    is_training = False
+    _whole: EvaluationPlan | None = None
+
+    def whole_plan(self) -> EvaluationPlan:
+        layout = self.layout()
+        if self._whole is None or self._whole.layout != layout:
+            self._whole = EvaluationPlan(self.lanes.recipe, layout)
+        return self._whole
+
+    def remaining(self) -> tuple[Plan, range]:
+        plan = self.whole_plan()
+        return plan, range(len(plan))
+
+    def _iterate(self, worker_init_fn: Function | None) -> Generator[Any, None, None]:
+        yield from self._run(*self.remaining(), worker_init_fn)
+
+    @property
+    def epoch(self) -> int:
+        return 0
+
+    def set_epoch(self, epoch: int) -> None:
+        pass
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class TrainingFeed(Feed):
+    """Follows the training order, from a place that it keeps itself or hands over to a Trainer."""
+
+    is_training = True
+    _whole: TrainingPlan | None = None
+
+    def __init__(self, dataset: LatentDataset, options: Options, placement: Placement) -> None:
+        super().__init__(dataset, options, placement)
+        self._place: Place = LoaderPlace(Cursor(self.lanes.recipe, options.on_data_change))
+        self._has_logged_dropped_rows = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy belongs to no Trainer."""
+        return super().__getstate__() | {"_place": LoaderPlace(self._place.cursor)}
+
+    def whole_plan(self) -> TrainingPlan:
+        layout = self.layout()
+        if self._whole is None or self._whole.layout != layout:
+            self._whole = whole_epoch(self.lanes.recipe, layout)
+        return self._whole
+
+    def remaining(self) -> tuple[TrainingPlan, range]:
+        return self._rest_of_epoch(self._place.cursor)
+
+    @property
+    def keeps_own_place(self) -> bool:
+        return self._place.is_the_loaders
+
+    def length(self) -> int:
+        return self._place.epoch_length(len(self.whole_plan()))
+
+    def _iterate(self, worker_init_fn: Function | None) -> Generator[Any, None, None]:
+        cursor = self._place.cursor_to_read()
+        epoch = cursor.epoch
+        while cursor.epoch == epoch:
+            plan, numbers = self._rest_of_epoch(cursor)
+            if not numbers:  # a larger global batch has left nothing of the resumed epoch
                 cursor.set_epoch(epoch + 1)
                 return
-            self._announce(plan)
-            layout = self.layout()
-            delivery = Delivery(
-                self.options,
-                self.reader.training,
-                self.device,
-                len(self.whole_plan()) * layout.batch_size,
-                self.lanes.outputs,
-            )
-            finished = self._finished(plan, numbers, delivery.pins, worker_init_fn)
-            if cached := self.reader.cached:
-                cached.count_neighbours()
-                if cached.is_tight() or not cached.are_all_mapped():
-                    finished = fetching_ahead(self.lanes, cached, plan, numbers, finished)
-            with closing(finished):
+            self._log_dropped_rows(plan)
+            with closing(self._run(plan, numbers, worker_init_fn)) as batches:
                 for number in numbers:
-                    batch = delivery(next(finished))
-                    if cursor:
-                        cursor.take()
-                    if number == numbers[-1]:
-                        # Lightning never asks for a batch beyond the last, so tidy up before handing it out.
-                        finished.close()
-                        delivery.report()
-                        yield batch
-                        return
+                    batch = next(batches)
+                    cursor.take()
                     yield batch
-                    if cursor and (cursor.taken != number + 1 or cursor.plan(layout) is not plan):
+                    if number == numbers[-1]:
+                        return
+                    if not cursor.is_at(plan, number + 1):
                         break  # another iterator or a loaded state has moved the place: go on from there
 
-    def _finished(
-        self, plan: Plan, numbers: range, pins: bool, worker_init_fn: Function | None
-    ) -> Generator[Finished, None, None]:
-        allocate: Allocate | None = _PinnedMemory(self.device) if pins else None
-        if not self.options.num_workers:
-            allocate = None if self._finisher.works_on_rows else allocate
-            allocate = allocate or self._recycler.for_batches_of(self.layout().batch_size * self.lanes.row_bytes)
-            with closing(self._background.read(plan, numbers, allocate)) as ahead:
-                for raw in ahead:
-                    yield self._finisher(plan, raw)
-            return
+    @property
+    def epoch(self) -> int:
+        return self._place.cursor.epoch
 
-        workers = self._idle_workers or Workers(self.reader, self._finisher, self.options, worker_init_fn)
-        self._idle_workers, reusable = None, False
-        try:
-            yield from workers.read(plan, numbers, allocate or self._recycler)
-        except GeneratorExit:
-            reusable = self.options.persistent_workers and self._idle_workers is None
-            raise
-        finally:
-            if reusable:
-                self._idle_workers = workers
-            else:
-                workers.close()
+    def set_epoch(self, epoch: int) -> None:
+        if self.keeps_own_place:
+            self._place.cursor.set_epoch(whole("epoch", epoch.__index__(), 0))
 
-    def _announce(self, plan: Plan) -> None:
-        """Say once what the epoch repeats or leaves out."""
+    def state_dict(self) -> dict[str, Any]:
+        return self._place.state(self.layout()).to_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.keeps_own_place:
+            self.resume(State.from_dict(state))
+
+    def resume(self, saved: State) -> None:
+        """Go to a saved state, and log it. Every resume passes through here, the Trainer's too."""
         layout = self.layout()
-        if plan.repeated_rows and "repeats" not in self._announced:
-            self._announced.add("repeats")
-            warn(
-                f"The last rows cannot give each of {layout.world_size} ranks a batch, so {plan.repeated_rows} row(s) "
-                "are repeated to keep the ranks in step. With metadata=True, `_valid` is false for them."
-            )
-        dropped = plan.dropped_rows if isinstance(plan, TrainingPlan) and self.options.bucket_by is not None else {}
-        if dropped and layout.rank == 0 and "dropped" not in self._announced:
-            self._announced.add("dropped")
-            listed = ", ".join(f"{rows} of {bucket!r}" for bucket, rows in list(dropped.items())[:8])
-            logger.warning(
-                f"drop_last=True leaves {sum(dropped.values()):,} rows of {len(dropped)} bucket(s) out of this epoch "
-                f"({listed}). drop_last=False serves them all."
-            )
+        cursor = self._place.cursor
+        changes = cursor.load(saved, layout)
+        if layout.rank != 0:
+            return
+        level = logging.INFO
+        data = "Same data"
+        if changes:
+            level = logging.WARNING
+            data = f"on_data_change={self.options.on_data_change!r}: {'; '.join(changes)}"
+        logger.log(
+            level,
+            f"Resuming the data in epoch {saved.epoch} after {cursor.state(layout).position:,} rows, on "
+            f"{layout.world_size} rank(s) with a global batch of {layout.global_batch_size}. {data}.",
+        )
 
+    def go_to(self, state: State | None) -> None:
+        """Go to a state of the run under way, or with None to its start."""
+        self._place.cursor.load(state, self.layout())
 
-class _PinnedMemory:
-    """PyTorch's pinned allocator reuses a block only after the copies from it have finished."""
+    def place_facts(self) -> dict[str, object]:
+        state = self._place.cursor.state(self.layout())
+        return {"epoch": state.epoch, "position": state.position}
 
-    def __init__(self, device: torch.device | None) -> None:
-        self._device = device if device is not None and device.type == "cuda" else torch.cuda.current_device()
+    def hand_over(self, absorbed: Callable[[], State]) -> TrainerPlace:
+        """Let a Trainer keep the place, until `take_back`."""
+        place = TrainerPlace(self._place.cursor, absorbed)
+        self._place = place
+        return place
 
-    def __call__(self, size: int) -> torch.Tensor:
-        # A new thread starts on device 0, where pinning would create a context for every rank.
-        with torch.cuda.device(self._device):
-            return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    def take_back(self) -> None:
+        self._place = LoaderPlace(self._place.cursor)
+
+    def _rest_of_epoch(self, cursor: Cursor) -> tuple[TrainingPlan, range]:
+        layout = self.whole_plan().layout  # planning a whole epoch refuses settings that would hide rows
+        plan = cursor.plan(layout)
+        return plan, range(cursor.taken, len(plan))
+
+    def _log_dropped_rows(self, plan: Plan) -> None:
+        """Everyone expects `drop_last` to drop one tail, but each bucket has its own."""
+        if self._has_logged_dropped_rows or self.options.bucket_by is None or plan.layout.rank != 0:
+            return
+        dropped = plan.dropped_rows
+        if not dropped:
+            return
+        self._has_logged_dropped_rows = True
+        tails = [f"{rows} of {bucket!r}" for bucket, rows in dropped.items()]
+        logger.warning(
+            f"drop_last=True leaves {sum(dropped.values()):,} rows of {len(dropped)} bucket(s) out of this epoch "
+            f"({', '.join(tails[:_MOST_LISTED_BUCKETS])}). drop_last=False serves them all."
+        )

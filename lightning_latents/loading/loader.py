@@ -1,8 +1,7 @@
 """`LatentLoader`: the loader for Fabric, torchrun, accelerate and plain loops."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields
+from functools import partial
 from multiprocessing.context import BaseContext
 from typing import Any, Literal
 
@@ -13,11 +12,14 @@ from lightning_latents.config import BlockShuffle
 from lightning_latents.config.values import one_of, whole
 from lightning_latents.dataset.dataset import LatentDataset
 from lightning_latents.errors import LatentsError, warn
-from lightning_latents.loading.feed import Feed
-from lightning_latents.loading.live_epoch import LiveEpoch
+from lightning_latents.loading.assignments import is_same, warn_of_assignment
+from lightning_latents.loading.feed import EvaluationFeed, Feed, TrainingFeed
+from lightning_latents.loading.frameworks.internals import is_iterated_by_trainer
+from lightning_latents.loading.frameworks.live_epoch import LiveEpoch
+from lightning_latents.loading.frameworks.samplers import RankBatchSampler, RankSampler
 from lightning_latents.loading.options import Batching, Options
-from lightning_latents.loading.ranks import given_ranks
-from lightning_latents.loading.samplers import RankBatchSampler, RankSampler
+from lightning_latents.loading.place import Placement
+from lightning_latents.loading.ranks import find_rank, given_ranks
 
 
 class LatentLoader(DataLoader[Any]):
@@ -26,6 +28,8 @@ class LatentLoader(DataLoader[Any]):
     A training loader owns its epoch: `iter()` carries on from its place, so a peek uses up a batch, and `epoch`
     advances as the last batch is handed out. An evaluation loader always starts at the top. Under the Trainer, use
     `LatentDataModule`, which documents the arguments that are not listed here.
+
+    The settings are read once. Assigning another value to one gives a warning, or an error where a `DataLoader` does.
 
     Args:
         dataset: The rows to load.
@@ -76,7 +80,7 @@ class LatentLoader(DataLoader[Any]):
     ) -> None:
         arguments = locals()
         if isinstance(getattr(batch_sampler, "sampler", None), RankSampler):
-            self._attach(dataset, batch_sampler.sampler, batch_sampler)
+            self._attach(batch_sampler.sampler, batch_sampler)
             return
         if sampler is not None or batch_sampler is not None:
             raise LatentsError("A LatentLoader orders and shards its rows itself, so it takes no sampler.")
@@ -87,56 +91,77 @@ class LatentLoader(DataLoader[Any]):
             raise LatentsError(
                 "transform is for training, and mode='eval' would not run it. Give it as eval_transform."
             )
-        options = Options(**{field.name: arguments[field.name] for field in fields(Options)})
-        feed = Feed(dataset, options, Batching(batch_size, global_batch_size), training=training, ordered=training)
-        feed.accumulate, feed.ranks = whole("accumulate", accumulate), given_ranks(rank, world_size)
-        feed.device = None if device is None else torch.device(device)
-        self._attach(dataset, RankSampler(feed))
+        options = Options.among(arguments)
+        placement = Placement(
+            Batching(batch_size, global_batch_size),
+            whole("accumulate", accumulate),
+            given_ranks(rank, world_size),
+            None if device is None else torch.device(device),
+        )
+        feed_class = TrainingFeed if training else EvaluationFeed
+        self._attach(RankSampler(feed_class(dataset, options, placement)))
 
-    @classmethod
-    def _of(cls, dataset: LatentDataset, sampler: RankSampler) -> "LatentLoader":
-        loader = cls.__new__(cls)
-        loader._attach(dataset, sampler)
-        return loader
-
-    def _attach(self, dataset: LatentDataset, sampler: RankSampler, wrapper: Any = None) -> None:
-        self._feed = feed = sampler.feed
-        self._wrapper, options = wrapper, feed.options
-        DataLoader.__init__(self, dataset, worker_init_fn=options.worker_init_fn)
+    def _attach(self, sampler: RankSampler, index_recorder: Any = None) -> None:
+        """Become a loader of the sampler's feed. `index_recorder` is the predict loop's wrapper of a batch sampler."""
+        feed = sampler.feed
+        options = feed.options
+        batch_size = feed.placement.batching.batch_size
+        DataLoader.__init__(self, feed.dataset, worker_init_fn=options.worker_init_fn)
+        self._feed = feed
+        self._index_recorder = index_recorder
         # DataLoader would check these against each other, and refuses to have some of them set afterwards.
-        self.__dict__.update(
-            {name: getattr(options, name) for name in ("num_workers", "pin_memory", "prefetch_factor", "timeout")},
+        vars(self).update(
+            num_workers=options.num_workers,
+            pin_memory=options.pin_memory,
+            prefetch_factor=options.prefetch_factor,
+            timeout=options.timeout,
             persistent_workers=options.persistent_workers and options.num_workers > 0,
-            drop_last=options.drop_last and feed.cursor is not None,
-            batch_size=feed.batching.batch_size,
+            drop_last=options.drop_last and feed.is_training,
+            batch_size=batch_size,
             sampler=sampler,
-            batch_sampler=wrapper or RankBatchSampler(sampler, feed.batching.batch_size, False),
+            batch_sampler=index_recorder or RankBatchSampler(sampler, batch_size, False),
         )
         # Fabric's wrapper copies the instance's attributes, and nothing of its class.
-        self.__dict__["epoch"] = LiveEpoch(feed)
+        vars(self)["epoch"] = LiveEpoch(feed)
         for name in ("state_dict", "load_state_dict", "set_epoch", "check_ranks", "close"):
-            if getattr(type(self), name) is getattr(LatentLoader, name):
-                self.__dict__[name] = getattr(feed, name)
+            is_overridden = getattr(type(self), name) is not getattr(LatentLoader, name)
+            if not is_overridden:
+                vars(self)[name] = getattr(feed, name)
 
     def __len__(self) -> int:
         """The batches of a whole epoch. It is the same on every rank."""
         return self._feed.length()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        # The Trainer tells a loader nothing, so only the caller's name can show that it is one.
-        is_in_trainer = sys._getframe(1).f_globals.get("__name__", "").endswith("utilities.combined_loader")
-        if is_in_trainer and self._feed.cursor and not self._feed.trainer_state:
+        feed = self._feed
+        if feed.keeps_own_place and is_iterated_by_trainer():
             warn(
                 "The Trainer was given a training LatentLoader without its DataModule. It does not know the Trainer's "
                 "accumulation, and is not resumed exactly. Pass a LatentDataModule to trainer.fit, and use "
                 "mode='eval' for evaluation."
             )
-        batches = self._feed.batches(self.worker_init_fn)
-        if self._wrapper is None:
+        batches = feed.batches(self.worker_init_fn)
+        if self._index_recorder is None:
             return batches
-        # Lightning's prediction writers get their indices from this wrapper, as it is iterated.
-        self._wrapper.permits.append(None)
-        return (batch for _, batch in zip(self._wrapper, batches, strict=True))
+        # Lightning's prediction writers get their indices from the recorder, as it is iterated.
+        self._index_recorder.permits.append(None)
+        return (batch for _, batch in zip(self._index_recorder, batches, strict=True))
+
+    def __repr__(self) -> str:
+        feed = self._feed
+        parts = [repr(feed.dataset), str(feed.placement.batching)]
+        parts.append(f"epoch={feed.epoch}" if feed.is_training else "mode='eval'")
+        if feed.options.num_workers:
+            parts.append(f"num_workers={feed.options.num_workers}")
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `worker_init_fn` does take effect, since Lightning assigns it.
+        is_setting = name in _DEFAULTS and name != "worker_init_fn" and "_feed" in vars(self)
+        is_new = is_setting and not (name in vars(self) and is_same(value, vars(self)[name]))
+        super().__setattr__(name, value)
+        if is_new:
+            _warn_unless_in_use(self._feed, name, value)
 
     @property
     def batch_size(self) -> int:
@@ -171,3 +196,49 @@ class LatentLoader(DataLoader[Any]):
     def close(self) -> None:
         """End open iterators and stop persistent workers now, without waiting for the loader to be dropped."""
         self._feed.close()
+
+
+_DEFAULTS: dict[str, Any] = dict(LatentLoader.__init__.__kwdefaults__ or {})
+
+
+def default_options(**given: Any) -> Options:
+    """The options of a loader that was given only these arguments."""
+    return Options.among(_DEFAULTS | given)
+
+
+def loader_of(sampler: RankSampler) -> LatentLoader:
+    """A loader for a feed that exists already."""
+    loader = LatentLoader.__new__(LatentLoader)
+    loader._attach(sampler)
+    return loader
+
+
+def feed_of(loader: LatentLoader) -> Feed:
+    return loader._feed
+
+
+def set_placement(loader: LatentLoader, placement: Placement) -> None:
+    """For the DataModule, which places the loaders that it has made."""
+    loader._feed.placement = placement
+    vars(loader)["batch_size"] = placement.batching.batch_size
+
+
+def _warn_unless_in_use(feed: Feed, name: str, value: Any) -> None:
+    placement = feed.placement
+    rank, world_size = placement.ranks or find_rank()
+    in_use = vars(feed.options) | {
+        "global_batch_size": placement.batching.global_batch_size,
+        "mode": "train" if feed.is_training else "eval",
+        "accumulate": placement.accumulate,
+        "rank": rank,
+        "world_size": world_size,
+        "device": placement.device,
+    }
+    if name in vars(feed.options):
+        is_in_use = is_same(value, in_use[name], partial(feed.options.normalized, name))
+    elif name == "device":
+        is_in_use = is_same(value, placement.device, torch.device)
+    else:
+        is_in_use = is_same(value, in_use[name]) or (value is None and name in ("rank", "world_size"))
+    if not is_in_use:
+        warn_of_assignment(f"LatentLoader.{name}", value, in_use[name], f"Pass {name}= when you make the loader.")

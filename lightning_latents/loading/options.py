@@ -1,8 +1,9 @@
 """The loading arguments that `LatentLoader` and `LatentDataModule` share, checked once."""
 
+import math
 import multiprocessing
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from lightning_latents.config import as_shuffle
@@ -13,10 +14,16 @@ from lightning_latents.order.resume import OnDataChange
 
 Function = Callable[..., Any]
 
+_ONE_FUNCTION = ("transform", "eval_transform", "collate_fn", "worker_init_fn")
+_MANY_FUNCTIONS = ("batch_transforms", "device_transforms")
+FUNCTION_OPTIONS = _ONE_FUNCTION + _MANY_FUNCTIONS
+
+_BATCHES_AHEAD = 2
+
 
 @dataclass(frozen=True)
 class Options:
-    """`LatentDataModule` documents each of these."""
+    """The loading arguments. `LatentDataModule` documents them, and the two public signatures hold their defaults."""
 
     shuffle: Any
     seed: int
@@ -41,21 +48,22 @@ class Options:
     reseed: bool
     on_data_change: OnDataChange
 
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Options":
+        """Pick the loading arguments out of all those of a constructor."""
+        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
+
     def __post_init__(self) -> None:
         for name in ("drop_last", "pin_memory", "persistent_workers", "metadata", "reseed"):
             settle(self, **{name: flag(name, getattr(self, name))})
         for name in ("epoch_size", "prefetch_factor"):
             if getattr(self, name) is not None:
                 settle(self, **{name: whole(name, getattr(self, name))})
-        for name in ("transform", "eval_transform", "collate_fn", "worker_init_fn"):
+        for name in _ONE_FUNCTION:
             if getattr(self, name) is not None:
                 _check_callable(name, getattr(self, name))
-        for name in ("batch_transforms", "device_transforms"):
-            given = getattr(self, name)
-            functions = () if given is None else tuple(given) if is_list(given) else (given,)
-            for function in functions:
-                _check_callable(name, function)
-            settle(self, **{name: functions})
+        for name in _MANY_FUNCTIONS:
+            settle(self, **{name: _as_functions(name, getattr(self, name))})
         if self.as_tuple is not None:
             if not is_list(self.as_tuple) or not self.as_tuple:
                 raise LatentsError(f"as_tuple must be a list of field names, not {self.as_tuple!r}.")
@@ -77,6 +85,18 @@ class Options:
     def settings(self) -> Settings:
         return Settings(self.seed, self.shuffle, self.epoch_size, self.bucket_by)
 
+    @property
+    def batches_ahead(self) -> int:
+        """How many batches each worker, or the copier thread, reads ahead."""
+        return self.prefetch_factor or _BATCHES_AHEAD
+
+    def row_transform(self, training: bool) -> Function | None:
+        return self.transform if training else self.eval_transform
+
+    def normalized(self, name: str, value: Any) -> object:
+        """What an option would be if it had been given this value: "block" becomes a `BlockShuffle`, for example."""
+        return getattr(replace(self, **{name: value}), name)
+
 
 @dataclass(frozen=True)
 class Batching:
@@ -94,18 +114,33 @@ class Batching:
         name = "global_batch_size" if self.batch_size is None else "batch_size"
         settle(self, **{name: whole(name, getattr(self, name))})
 
+    def __str__(self) -> str:
+        if self.batch_size is None:
+            return f"global_batch_size={self.global_batch_size}"
+        return f"batch_size={self.batch_size}"
+
     def layout(self, rank: int, world_size: int, accumulate: int, drop_last: bool, *, exact: bool = True) -> Layout:
         """Evaluation has no steps, so it need not be `exact`: a size that does not divide is rounded up."""
         batch_size = self.batch_size
         if batch_size is None:
             assert self.global_batch_size is not None
-            batch_size = -(-self.global_batch_size // (world_size * accumulate))
-            if exact and batch_size * world_size * accumulate != self.global_batch_size:
+            batches_in_step = world_size * accumulate
+            batch_size = math.ceil(self.global_batch_size / batches_in_step)
+            if exact and self.global_batch_size % batches_in_step:
                 raise LatentsError(
                     f"global_batch_size={self.global_batch_size} does not divide among {world_size} ranks x "
-                    f"{accumulate} accumulated batches. Use a multiple of {world_size * accumulate}, or another layout."
+                    f"{accumulate} accumulated batches. Use a multiple of {batches_in_step}, or another layout."
                 )
         return Layout(batch_size, rank, world_size, accumulate, drop_last)
+
+
+def _as_functions(name: str, given: Any) -> tuple[Function, ...]:
+    if given is None:
+        return ()
+    functions = tuple(given) if is_list(given) else (given,)
+    for function in functions:
+        _check_callable(name, function)
+    return functions
 
 
 def _check_callable(name: str, value: object) -> None:

@@ -10,6 +10,9 @@ import torch.distributed as dist
 from lightning_latents.config.values import whole
 from lightning_latents.errors import LatentsError, examples
 
+_MOST_DIFFERENCES = 12
+_MOST_EXAMPLES = 4
+
 
 def find_rank() -> tuple[int, int]:
     """The rank and world size of the process group, else those that torchrun or accelerate announced."""
@@ -21,6 +24,7 @@ def find_rank() -> tuple[int, int]:
 
 
 def given_ranks(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
+    """The `rank` and `world_size` arguments, checked. None if neither was given."""
     if rank is None and world_size is None:
         return None
     if rank is None or world_size is None or whole("rank", rank, 0) >= whole("world_size", world_size):
@@ -50,17 +54,18 @@ def compare(reports: list[Mapping[str, object] | str]) -> None:
             raise LatentsError(f"Rank {rank} could not set up its data, so all ranks stop. {report}")
     everyone = [report for report in reports if not isinstance(report, str)]
     differences = []
-    for name in dict.fromkeys(name for facts in everyone for name in facts):
-        holders: dict[str, list[int]] = {}
+    names = dict.fromkeys(name for facts in everyone for name in facts)
+    for name in names:
+        holders: dict[str, list[int]] = {}  # each value, and the ranks that hold it
         for rank, facts in enumerate(everyone):
             holders.setdefault(str(facts.get(name, "missing")), []).append(rank)
         if len(holders) > 1:
-            values = "; ".join(f"{value} on rank {examples(ranks, 4)}" for value, ranks in list(holders.items())[:4])
-            differences.append(f"  - {name}: {values}")
+            values = [f"{value} on rank {examples(ranks, _MOST_EXAMPLES)}" for value, ranks in holders.items()]
+            differences.append(f"  - {name}: {'; '.join(values[:_MOST_EXAMPLES])}")
     if differences:
         raise LatentsError(
             "The ranks disagree, and would fall out of step:",
-            *differences[:12],
+            *differences[:_MOST_DIFFERENCES],
             "Give every node the same data, settings and checkpoint.",
         )
 

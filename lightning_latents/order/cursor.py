@@ -46,6 +46,10 @@ class Cursor:
         self._begin(saved.epoch if saved else 0)
         return changes
 
+    def is_at(self, plan: TrainingPlan, taken: int) -> bool:
+        """Whether it still follows this very plan, and has taken so many of its batches."""
+        return self._plan is plan and self.taken == taken
+
     def take(self) -> None:
         """Count one batch of the current plan. After its last, the next epoch begins."""
         assert self._plan is not None

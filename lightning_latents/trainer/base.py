@@ -1,24 +1,26 @@
 """All of `LatentDataModule` but its base class, so that both of Lightning's import names share it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields
-from functools import cached_property
+from dataclasses import replace
 from multiprocessing.context import BaseContext
-from typing import Any, ClassVar, Literal, NoReturn
+from typing import Any, ClassVar, Literal
 
-from lightning_latents.config import BlockShuffle, Sources, as_sources
-from lightning_latents.config.values import number, whole
-from lightning_latents.dataset.dataset import LatentDataset, hold_out
+from lightning_latents.config import BlockShuffle, Sources
+from lightning_latents.config.values import whole
 from lightning_latents.errors import LatentsError
-from lightning_latents.loading.feed import Feed
-from lightning_latents.loading.loader import LatentLoader
+from lightning_latents.loading.feed import EvaluationFeed, TrainingFeed
+from lightning_latents.loading.frameworks.samplers import RankSampler, UnshuffledRankSampler
+from lightning_latents.loading.loader import LatentLoader, feed_of, loader_of, set_placement
 from lightning_latents.loading.options import Batching, Options
+from lightning_latents.loading.place import Placement
 from lightning_latents.loading.ranks import agreement
-from lightning_latents.loading.samplers import RankSampler, UnshuffledRankSampler
 from lightning_latents.order.state import State
-from lightning_latents.trainer.callback import ResumeHooks
+from lightning_latents.trainer.assignments import AssignmentWatch
+from lightning_latents.trainer.internals import NoValidation
+from lightning_latents.trainer.resume.hooks import ResumeHooks
+from lightning_latents.trainer.splits import SPLITS, Splits
 
-_SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+_SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
 class LatentData:
@@ -65,6 +67,9 @@ class LatentData:
     ) -> None:
         """Nothing is opened before `setup`.
 
+        `batch_size` may be assigned later, and holds from the next epoch on. The other settings are read once, and
+        assigning another value to one gives a warning.
+
         Args:
             train: A path, a `Source`, a mapping of its arguments, or a list of these, which is one mixture.
             val: The same for validation, where a list gives a loader for each source.
@@ -100,37 +105,45 @@ class LatentData:
         """
         arguments = locals()
         super().__init__()
-        self._options = Options(**{field.name: arguments[field.name] for field in fields(Options)})
+        self._options = Options.among(arguments)
         given = {"train": train, "val": val, "test": test, "predict": predict}
-        self._sources = {split: as_sources(value) for split, value in given.items() if value is not None}
-        if not self._sources:
-            raise LatentsError("LatentDataModule has no data. Give train, val, test or predict.")
-        self._val_fraction = None if val_fraction is None else number("val_fraction", val_fraction, at_most=1)
-        if val_fraction is not None and (train is None or val is not None):
-            raise LatentsError("val_fraction holds out a share of train, so give train and no val.")
-        self._split_seed = whole("split_seed", split_seed, None)
+        self._splits = Splits(given, val_fraction, split_seed)
         self._eval_batch_size = None if eval_batch_size is None else whole("eval_batch_size", eval_batch_size)
-        # Public, because the Tuner sets it.
-        self.batch_size, self._global_batch_size = batch_size, global_batch_size
-        self._batching("train" if train is not None else "val")
+        self._global_batch_size = global_batch_size
+        self.batch_size = batch_size  # public, because the Tuner sets it
+        self._batching("train" if train is not None else "val")  # refuses sizes that cannot work
 
         self._loaders: dict[str, list[LatentLoader]] = {}
         self._callback: ResumeHooks | None = None
         self._loaded: State | None = None
-        if not self._has("val") and type(self).val_dataloader is LatentData.val_dataloader:
-            self.__dict__["val_dataloader"] = _NoValidation(self._lightning_base)
+        if "val" not in self._splits and type(self).val_dataloader is LatentData.val_dataloader:
+            vars(self)["val_dataloader"] = NoValidation(self._lightning_base)
+        sizes = {"global_batch_size": global_batch_size, "eval_batch_size": eval_batch_size}
+        self._assignments = AssignmentWatch(self._options, self._splits.arguments() | sizes)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if "_assignments" in vars(self):
+            self._assignments.check_attribute(self, name, value)
+
+    def __repr__(self) -> str:
+        sizes = {
+            "batch_size": self.batch_size,
+            "global_batch_size": self._global_batch_size,
+            "eval_batch_size": self._eval_batch_size,
+            "num_workers": self._options.num_workers,
+        }
+        given = [f"{name}={value}" for name, value in sizes.items() if value]
+        return f"{type(self).__name__}({', '.join([str(self._splits), *given])})"
 
     def setup(self, stage: str | None = None) -> None:
         """Open the stage's sources, and check that all ranks see the same. Call it on every rank."""
-        splits = _SPLITS[str(getattr(stage, "value", stage))] if stage else ("train", "val", "test", "predict")
+        splits = _SPLITS_OF_STAGE[getattr(stage, "value", stage)] if stage else SPLITS
         with agreement() as facts:
-            for split in filter(self._has, splits):
-                for place, loader in enumerate(self._synced(split)):
-                    own = loader._feed.facts()
-                    # A peek before the fit moves a rank's loader, but not the fit's starting place.
-                    own = {name: fact for name, fact in own.items() if name not in ("epoch", "position")}
-                    facts.update({f"{name} ({split} loader {place})": fact for name, fact in own.items()})
-        if self._is_in_trainer and stage == "fit" and self._has("train"):
+            for split in splits:
+                if split in self._splits:
+                    facts.update(self._facts(split))
+        if self._is_in_trainer and stage == "fit" and "train" in self._splits:
             self._join_trainer()
 
     def teardown(self, stage: str | None = None) -> None:
@@ -146,9 +159,10 @@ class LatentData:
         LatentData.teardown(self)
 
     def train_dataloader(self) -> LatentLoader:
-        if self._is_in_trainer and self.trainer.state.fn == "fit" and not self._callback and self._has("train"):
+        is_fitting = self._is_in_trainer and self.trainer.state.fn == "fit"
+        if is_fitting and not self._callback and "train" in self._splits:
             raise LatentsError(f"{type(self).__name__}.setup must call super().setup(stage), which prepares resuming.")
-        return self._synced("train")[0]
+        return self._placed_loaders("train")[0]
 
     def val_dataloader(self) -> LatentLoader | list[LatentLoader]:
         return self._evaluation("val")
@@ -161,85 +175,82 @@ class LatentData:
 
     def state_dict(self) -> dict[str, Any]:
         """The training loader's state."""
-        if self._is_in_trainer and "train" not in self._loaders:
+        if "train" not in self._splits or (self._is_in_trainer and "train" not in self._loaders):
             return {}
-        return self._synced("train")[0].state_dict() if self._has("train") else {}
+        return self._placed_loaders("train")[0].state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go to a training loader's state. A Trainer resumes from its checkpoint without this."""
-        if not self._is_in_trainer and self._has("train"):
-            self._synced("train")[0].load_state_dict(state_dict)
+        if not self._is_in_trainer and "train" in self._splits:
+            self._placed_loaders("train")[0].load_state_dict(state_dict)
             self._loaded = State.from_dict(state_dict)
 
     @property
     def _is_in_trainer(self) -> bool:
-        return self.trainer is not None and self.trainer.state.status == "running" and self.trainer.datamodule is self
+        trainer = self.trainer
+        return trainer is not None and trainer.state.status == "running" and trainer.datamodule is self
 
-    def _has(self, split: str) -> bool:
-        return split in self._sources or (split == "val" and self._val_fraction is not None)
+    def _facts(self, split: str) -> dict[str, object]:
+        """The loaders' places are left out: a peek before the fit moves one, but not the fit's start."""
+        facts = {}
+        for number, loader in enumerate(self._placed_loaders(split)):
+            for name, fact in feed_of(loader).facts().items():
+                facts[f"{name} ({split} loader {number})"] = fact
+        return facts
 
     def _join_trainer(self) -> None:
+        """Put our callback first among the Trainer's, and hand it the training loader's place."""
         callbacks = self.trainer.callbacks
-        self._callback = next((item for item in callbacks if isinstance(item, ResumeHooks)), self._callback_class())
-        callbacks[:] = [self._callback, *(item for item in callbacks if item is not self._callback)]
-        loaded, self._loaded = self._loaded, None
-        self._callback.attach(self.trainer, self._loaders["train"][0], self._sync_training, loaded)
+        ours = next((item for item in callbacks if isinstance(item, ResumeHooks)), self._callback_class())
+        callbacks[:] = [ours, *(item for item in callbacks if item is not ours)]
+        self._callback = ours
+        loaded = self._loaded
+        self._loaded = None
+        ours.attach(self.trainer, self._loaders["train"][0], self._update_training_placement, loaded)
 
-    def _sync_training(self) -> None:
-        self._synced("train")
+    def _update_training_placement(self, accumulate: int) -> None:
+        loader = self._placed_loaders("train")[0]
+        set_placement(loader, replace(feed_of(loader).placement, accumulate=accumulate))
 
     def _evaluation(self, split: str) -> LatentLoader | list[LatentLoader]:
-        loaders = self._synced(split)
+        loaders = self._placed_loaders(split)
         return loaders[0] if len(loaders) == 1 else list(loaders)
 
-    def _synced(self, split: str) -> list[LatentLoader]:
+    def _placed_loaders(self, split: str) -> list[LatentLoader]:
         """The split's loaders, with the batch size, accumulation, ranks and device that hold now."""
-        if not self._has(split):
+        if split not in self._splits:
             raise LatentsError(f"LatentDataModule was given no {split} data. Pass {split}=.")
+        self._assignments.check_all(self)
         if split not in self._loaders:
-            self._loaders[split] = [self._loader(split, dataset) for dataset in self._datasets(split)]
+            self._loaders[split] = self._open(split)
         loaders = self._loaders[split]
-        for place, loader in enumerate(loaders):
-            feed = loader._feed
-            feed.batching = self._batching(split)
-            if self._is_in_trainer:
-                sharding = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-                feed.ranks = sharding["rank"], sharding["num_replicas"]
-                feed.device = self.trainer.strategy.root_device if self._options.device_transforms else None
-                feed.accumulate = self.trainer.accumulate_grad_batches
-                if self.trainer.overfit_batches and not isinstance(loader.sampler, UnshuffledRankSampler):
-                    loaders[place] = LatentLoader._of(loader.dataset, UnshuffledRankSampler(feed))  # type: ignore[arg-type]
-            vars(loaders[place])["batch_size"] = feed.batching.batch_size
+        is_overfitting = self._is_in_trainer and self.trainer.overfit_batches
+        for number, loader in enumerate(loaders):
+            feed = feed_of(loader)
+            set_placement(loader, self._placement(split, feed.placement))
+            if is_overfitting and not isinstance(loader.sampler, UnshuffledRankSampler):
+                loaders[number] = loader_of(UnshuffledRankSampler(feed))
         return loaders
 
-    def _loader(self, split: str, dataset: LatentDataset) -> LatentLoader:
-        training = split == "train"
-        feed = Feed(dataset, self._options, self._batching(split), training=training, ordered=training)
-        return LatentLoader._of(dataset, RankSampler(feed))
+    def _open(self, split: str) -> list[LatentLoader]:
+        feed_class = TrainingFeed if split == "train" else EvaluationFeed
+        placement = Placement(self._batching(split))
+        feeds = [feed_class(dataset, self._options, placement) for dataset in self._splits.open(split)]
+        return [loader_of(RankSampler(feed)) for feed in feeds]
+
+    def _placement(self, split: str, last: Placement) -> Placement:
+        """Outside a Trainer, only the batch size can have changed since the `last` one."""
+        batching = self._batching(split)
+        if not self._is_in_trainer:
+            return replace(last, batching=batching)
+        trainer = self.trainer
+        sharding = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        # Without device transforms, the Trainer moves the batch itself.
+        device = trainer.strategy.root_device if self._options.device_transforms else None
+        ranks = sharding["rank"], sharding["num_replicas"]
+        return Placement(batching, trainer.accumulate_grad_batches, ranks, device)
 
     def _batching(self, split: str) -> Batching:
         if split != "train" and self._eval_batch_size:
             return Batching(self._eval_batch_size, None)
         return Batching(self.batch_size, self._global_batch_size)
-
-    def _datasets(self, split: str) -> list[LatentDataset]:
-        if self._val_fraction is not None and split in ("train", "val"):
-            return [self._held_out[split == "val"]]
-        if split == "train":
-            return [LatentDataset(self._sources[split])]
-        return [LatentDataset(source) for source in self._sources[split]]
-
-    @cached_property
-    def _held_out(self) -> tuple[LatentDataset, LatentDataset]:
-        assert self._val_fraction is not None
-        return hold_out(LatentDataset(self._sources["train"]), self._val_fraction, self._split_seed)
-
-
-class _NoValidation:
-    """Stands in for `val_dataloader`. Lightning looks through `__wrapped__`, and so sees no validation data."""
-
-    def __init__(self, base: Any) -> None:
-        self.__wrapped__ = base.val_dataloader
-
-    def __call__(self) -> NoReturn:
-        raise LatentsError("LatentDataModule was given no val data. Pass val= or val_fraction=.")

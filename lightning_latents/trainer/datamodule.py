@@ -3,17 +3,18 @@
 from lightning.pytorch import Callback, LightningDataModule
 
 from lightning_latents.trainer.base import LatentData
-from lightning_latents.trainer.callback import ResumeHooks
+from lightning_latents.trainer.resume.hooks import ResumeHooks
 
 
 class ExactResume(ResumeHooks, Callback):
-    pass
+    """The callback that a `LatentDataModule` adds to the Trainer."""
 
 
 class LatentDataModule(LatentData, LightningDataModule):
     """Read precomputed latents, embeddings or tokens in place, and resume exactly on any cluster shape."""
 
-    _lightning_base, _callback_class = LightningDataModule, ExactResume
+    _lightning_base = LightningDataModule
+    _callback_class = ExactResume
 
 
 # Saved configs name a class by its module, and only this name is public.

@@ -1,49 +1,49 @@
-"""All that resuming needs of Lightning's private parts. No public hook can move its loops to a given batch.
+"""All that we use of Lightning's private parts, under either of its import names.
 
-It works on a Trainer of either import name. `FitLoop` checks at once that every part is there, and the resume tests
-run against the oldest and the newest release that the project admits.
+No public hook can move the fit loop to a given batch, or choose the rows that are predicted. Each class here checks at
+once that its parts are there, and the tests run against the oldest and the newest release that the project admits.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from lightning_latents.errors import LatentsError
 
-_PARTS = (
+Wrapper = Callable[[Callable[[], None]], None]  # gets the original function, and calls it
+
+_FIT_PARTS = (
     "_accelerator_connector.cluster_environment",
     "_logger_connector._callback_metrics",
     "_logger_connector._first_loop_iter",
-    *(
-        f"fit_loop.{name}"
-        for name in (
-            "_can_stop_early",
-            "_combined_loader",
-            "_data_fetcher",
-            "_last_train_dl_reload_epoch",
-            "_restarting",
-            "_skip_backward",
-            "epoch_progress.current.processed",
-            "setup_data",
-            "epoch_loop._batches_that_stepped",
-            "epoch_loop._results",
-            "epoch_loop._should_check_val_fx",
-            "epoch_loop.batch_progress.is_last_batch",
-            "epoch_loop.reset",
-            "epoch_loop.update_lr_schedulers",
-            "epoch_loop.val_loop._restarting",
-        )
-    ),
+    "fit_loop._can_stop_early",
+    "fit_loop._combined_loader",
+    "fit_loop._data_fetcher",
+    "fit_loop._last_train_dl_reload_epoch",
+    "fit_loop._restarting",
+    "fit_loop._skip_backward",
+    "fit_loop.epoch_progress.current.processed",
+    "fit_loop.setup_data",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "fit_loop.epoch_loop._results",
+    "fit_loop.epoch_loop._should_check_val_fx",
+    "fit_loop.epoch_loop.batch_progress.is_last_batch",
+    "fit_loop.epoch_loop.reset",
+    "fit_loop.epoch_loop.update_lr_schedulers",
+    "fit_loop.epoch_loop.val_loop._restarting",
 )
 
 
 class FitLoop:
+    """Reads and moves the counters of a Trainer's fit loop."""
+
     def __init__(self, trainer: Any) -> None:
-        for part in _PARTS:
+        for part in _FIT_PARTS:
             try:
                 attrgetter(part)(trainer)
             except AttributeError:
@@ -51,11 +51,13 @@ class FitLoop:
                     f"This release of Lightning has no `Trainer.{part}`, which exact resuming needs. "
                     "Install a release that lightning-latents admits, or upgrade lightning-latents."
                 ) from None
-        self._trainer, self._fit, self._epoch = trainer, trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._trainer = trainer
+        self._fit = trainer.fit_loop
+        self._epoch = trainer.fit_loop.epoch_loop
         self._batches = self._epoch.batch_progress
 
-    def wrap(self, fit: Callable[[Callable[[], None]], None], epoch: Callable[[Callable[[], None]], None]) -> None:
-        """Send the whole fit, and each epoch's batches, through functions that get the original to call."""
+    def wrap(self, fit: Wrapper, epoch: Wrapper) -> None:
+        """Send the whole fit, and each epoch's batches, through these functions."""
         self.unwrap()
         self._fit.run = partial(fit, self._fit.run)
         self._epoch.run = lambda _: epoch(self._run_batches)
@@ -108,7 +110,8 @@ class FitLoop:
     def is_stopping(self) -> bool:
         """`min_epochs` and `min_steps` overrule `should_stop`."""
         trainer = self._trainer
-        return bool(trainer.should_stop and self._fit._can_stop_early) or 0 <= trainer.max_steps <= trainer.global_step
+        is_out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
+        return bool(is_out_of_steps or (trainer.should_stop and self._fit._can_stop_early))
 
     @property
     def is_forward_only(self) -> bool:
@@ -127,9 +130,11 @@ class FitLoop:
     def measure_again(self, length: int) -> bool:
         """Have Lightning ask for the loader anew if its length has changed. Returns whether it had."""
         limit = self._trainer.limit_train_batches
-        if self._fit.max_batches == (min(length, limit) if isinstance(limit, int) else int(length * limit)):
+        limited = min(length, limit) if isinstance(limit, int) else int(length * limit)
+        if self._fit.max_batches == limited:
             return False
-        reloaded, self._fit._combined_loader = self._fit._last_train_dl_reload_epoch, None
+        reloaded = self._fit._last_train_dl_reload_epoch
+        self._fit._combined_loader = None
         self._fit.setup_data()
         self._fit._last_train_dl_reload_epoch = reloaded
         return True
@@ -142,7 +147,9 @@ class FitLoop:
         _set_all(self._batches.total, total_batches)
         self._batches.reset_on_run()
         # The public setter would pass its value down, and turns it on whenever `max_steps` is set.
-        self._fit._restarting, self._epoch._restarting, self._epoch.val_loop._restarting = started, False, False
+        self._fit._restarting = started
+        self._epoch._restarting = False
+        self._epoch.val_loop._restarting = False
 
     @contextmanager
     def at_batch(self, done: int) -> Iterator[None]:
@@ -150,6 +157,7 @@ class FitLoop:
         _set_all(self._batches.current, done)
         self._batches.is_last_batch = done >= self._fit.max_batches
         self._fit._restarting = False  # or the epoch's end would not step plateau schedulers
+        # The loop resets its counters as it starts. That one call now only removes this stand-in.
         self._epoch.reset = partial(vars(self._epoch).pop, "reset")
         try:
             yield
@@ -161,9 +169,11 @@ class FitLoop:
 
     def validate(self) -> None:
         connector = self._trainer._logger_connector
-        first_loop_iter, self._trainer.validating = connector._first_loop_iter, True
+        first_loop_iter = connector._first_loop_iter
+        self._trainer.validating = True
         self._epoch.val_loop.run()
-        connector._first_loop_iter, self._trainer.training = first_loop_iter, True
+        connector._first_loop_iter = first_loop_iter
+        self._trainer.training = True
 
     def step_schedulers(self, interval: str, plateau: bool) -> None:
         self._epoch.update_lr_schedulers(interval, update_plateau_schedulers=plateau)
@@ -184,6 +194,53 @@ class FitLoop:
         device = self._trainer.strategy.root_device
         for name, value in metrics.items():
             self._trainer._logger_connector._callback_metrics.setdefault(name, torch.tensor(value, device=device))
+
+
+class LoaderSwap:
+    """When the prediction loop asks for its loaders, it gets what `replace` makes of them. It keeps no predictions.
+
+    The loop has built its iterator before `on_predict_start`, so this stands in for its data source, for one request.
+    """
+
+    def __init__(self, trainer: Any, replace: Callable[[Any], Iterable[Any]]) -> None:
+        self._loop = trainer.predict_loop
+        self._replace = replace
+        self._source: Any = getattr(self._loop, "_data_source", None)
+        if isinstance(self._source, LoaderSwap):
+            raise LatentsError("The trainer has two PrecomputeLatents callbacks. Use one for each `predict` run.")
+        if not hasattr(self._source, "dataloader") or not hasattr(self._loop, "return_predictions"):
+            raise LatentsError(
+                "PrecomputeLatents does not know the prediction loop of this release of Lightning. "
+                "Upgrade lightning-latents, or write with LatentWriter."
+            )
+        self._loop.return_predictions = False
+        self._loop._data_source = self
+
+    def dataloader(self) -> Iterable[Any]:
+        self.undo()
+        return self._replace(self._source.dataloader())
+
+    def undo(self) -> None:
+        self._loop._data_source = self._source
+
+
+class NoValidation:
+    """Stands in for `val_dataloader`. Lightning looks through `__wrapped__`, and so sees no validation data."""
+
+    def __init__(self, lightning_base: Any) -> None:
+        self.__wrapped__ = lightning_base.val_dataloader
+
+    def __call__(self) -> NoReturn:
+        raise LatentsError("LatentDataModule was given no val data. Pass val= or val_fraction=.")
+
+
+def worker_seeder(rank: int) -> Callable[[int], None] | None:
+    """The `worker_init_fn` that Lightning gives a loader after `seed_everything(workers=True)`."""
+    if os.environ.get("PL_SEED_WORKERS") != "1":
+        return None
+    from lightning.fabric.utilities.seed import pl_worker_init_function
+
+    return partial(pl_worker_init_function, rank=rank)
 
 
 def _set_all(counts: Any, value: int) -> None:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lightning_latents import BlockShuffle, LatentDataset, LatentLoader, LatentsError, Source
-from lightning_latents.loading.reading import BatchReader
+from lightning_latents.loading.locating import Located, Locator
 from tests.support.data import flat, ids, numbered
 from tests.support.waiting import wait_until
 
@@ -25,14 +25,14 @@ def slow_epoch(loader, copies):
 @pytest.fixture
 def copies(monkeypatch):
     """The key of every batch that is copied, and a weak reference to its tensor."""
-    made, copy = [], BatchReader._copy
+    made, copy = [], Located.copy
 
-    def noting(*arguments):
-        batch = copy(*arguments)
-        made.append((batch.key, weakref.ref(batch.values["x"])))
+    def noting(located, index, allocate):
+        batch = copy(located, index, allocate)
+        made.append((located.keys[index], weakref.ref(batch["x"])))
         return batch
 
-    monkeypatch.setattr(BatchReader, "_copy", noting)
+    monkeypatch.setattr(Located, "copy", noting)
     return made
 
 
@@ -93,9 +93,10 @@ def test_it_is_left_out_of_a_pickle_and_freed_by_close(dataset, copies):
     loader = LatentLoader(dataset, batch_size=4)
     slow_epoch(loader, copies)
     assert copies[-1][1]() is not None
-    assert b"RawBatch" not in pickle.dumps(loader)
+    pickled = pickle.dumps(loader)
     loader.close()
     assert copies[-1][1]() is None
+    assert len(pickle.dumps(loader)) == len(pickled)
 
 
 def test_evaluation_reads_no_further_than_its_end(dataset, copies):
@@ -104,15 +105,15 @@ def test_evaluation_reads_no_further_than_its_end(dataset, copies):
 
 
 def test_an_error_in_it_waits_for_its_own_epoch(dataset, monkeypatch):
-    locate, failed = BatchReader.locate, []
+    locate, failed = Locator.locate, []
 
-    def failing(reader, plan, batches):
+    def failing(locator, plan, batches):
         if plan.state.epoch:
             failed.append(batches)
             raise LatentsError("damaged")
-        return locate(reader, plan, batches)
+        return locate(locator, plan, batches)
 
-    monkeypatch.setattr(BatchReader, "locate", failing)
+    monkeypatch.setattr(Locator, "locate", failing)
     loader = LatentLoader(dataset, batch_size=4)
     batches = iter(loader)
     taken = [next(batches) for _ in range(4)]

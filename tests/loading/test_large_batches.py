@@ -8,7 +8,7 @@ import torch
 
 from lightning_latents import LatentDataset, LatentLoader
 from lightning_latents.dataset.batch.tensors import as_tensor
-from lightning_latents.loading.recycling import Recycler
+from lightning_latents.loading.memory import Recycler
 from tests.support.data import flat, ids, numbered
 
 WIDTH = 2**20

@@ -1,13 +1,12 @@
 """The path for pinned memory, with ordinary memory in its place. `tests/test_gpu.py` needs a device for the rest."""
 
-from types import SimpleNamespace
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 
 from lightning_latents import LatentDataset, LatentLoader
-from lightning_latents.loading import delivery, feed
 from tests.support.data import numbered
 
 
@@ -18,12 +17,18 @@ def test_each_tensor_is_gathered_into_a_block_of_its_own_from_the_pinned_allocat
     dataset = LatentDataset(folder)
     expected = list(LatentLoader(dataset, batch_size=4))
 
-    def allocate(size):
-        blocks.append(torch.empty(size, dtype=torch.uint8))
-        return blocks[-1]
+    empty = torch.empty
 
-    monkeypatch.setattr(feed, "_PinnedMemory", lambda device: allocate)
-    monkeypatch.setattr(delivery, "torch", SimpleNamespace(cuda=SimpleNamespace(is_available=lambda: True)))
+    def allocate(*shape, pin_memory=False, **options):
+        block = empty(*shape, **options)
+        if pin_memory:
+            blocks.append(block)
+        return block
+
+    monkeypatch.setattr(torch, "empty", allocate)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     batches = list(LatentLoader(dataset, batch_size=4, pin_memory=True, num_workers=num_workers))
     torch.testing.assert_close(batches, expected, rtol=0, atol=0)

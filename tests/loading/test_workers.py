@@ -15,8 +15,8 @@ import torch
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 from lightning_latents import LatentDataset, LatentLoader, LatentsError
-from lightning_latents.loading.recycling import Recycler
-from lightning_latents.loading.slots import Slots
+from lightning_latents.loading.memory import Recycler
+from lightning_latents.loading.workers.slots import Slots
 from tests.support.data import flat, ids, numbered
 from tests.support.garbage import collecting, lay_mine
 from tests.support.ranks import context, launch, run_ranks

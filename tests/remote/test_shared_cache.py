@@ -20,15 +20,14 @@ def limit_of(data):
 
 
 def is_tight(loader):
-    cached = loader._feed.reader.cached
+    cached = loader._feed._pipeline._cached_shards
     cached.count_neighbours()
     return cached.is_tight()
 
 
 def test_a_finished_epoch_does_not_keep_its_shards_from_a_later_loader(data, small, tmp_path, caplog):
     first, local = loader_of(data.url, cache_limit=limit_of(data)), loader_of(data.folder)
-    while first._feed._background._opening is None:  # the next epoch's first rows, which keep their shards mapped
-        assert first.epoch < 20
+    for _ in range(3):
         assert checked_ids(first) == checked_ids(local)
 
     all_at_once = {"batch_size": small.rows}

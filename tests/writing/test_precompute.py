@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
 from lightning_latents import LatentDataset, LatentLoader, LatentsError, PrecomputeLatents, SkipRow, Source
 from lightning_latents.cli import main
 from lightning_latents.formats.latents.manifest import MANIFEST
-from lightning_latents.trainer.precompute_input import Batches
+from lightning_latents.trainer.precompute.inputs import Batches
 from tests.writing.encoding import Encoder, Numbers, trainer_for
 from tests.writing.rows import batch_of, expected_rows, read_rows, rows_of, snapshot, write_rows
 

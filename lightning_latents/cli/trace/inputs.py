@@ -4,29 +4,33 @@ import argparse
 import pickle
 import zipfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from lightning_latents.cli.sources import read_yaml
-from lightning_latents.config import as_shuffle
-from lightning_latents.config.values import flag, number, one_of, whole
-from lightning_latents.dataset.dataset import LatentDataset, hold_out
+from lightning_latents.config.values import whole
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.errors import LatentsError
+from lightning_latents.loading.loader import default_options
 from lightning_latents.loading.options import Batching
 from lightning_latents.order.recipe import Layout, Settings
 from lightning_latents.order.resume import OnDataChange
 from lightning_latents.order.state import State
-from lightning_latents.trainer.progress import read_checkpoint
+from lightning_latents.trainer.resume.progress import Progress, read_checkpoint
+from lightning_latents.trainer.splits import Splits
 
 _DEEPEST_STATE = 4
+# The other options, such as transforms, are not needed to find a step's rows.
+_ORDER_OPTIONS = {"drop_last", "on_data_change", *(field.name for field in fields(Settings))}
 
 
 @dataclass(frozen=True)
 class Run:
+    """A training run, as far as its order goes."""
+
     lanes: Lanes
     layout: Layout
     on_data_change: OnDataChange
@@ -38,40 +42,44 @@ class Run:
 
 def read_run(args: argparse.Namespace) -> Run:
     config = _section(read_yaml(args.config))
-    trainer, data = _section(config.get("trainer")), _section(config.get("data", config))
+    trainer = _section(config.get("trainer"))
+    data = _section(config.get("data", config))
     data = _section(data.get("init_args", data))
     if "train" not in data:
         raise LatentsError(f"{args.config} names no training data. It needs `data.train`, or `train`.")
-    checkpoint = _load(args.checkpoint, args.allow_pickle) if args.checkpoint else {}
-    entry = read_checkpoint(checkpoint) if isinstance(checkpoint, Mapping) else None
-    saved, progress = entry or (_only_state(checkpoint, args.checkpoint) if args.checkpoint else None, None)
-    global_step = checkpoint.get("global_step") if progress else None if saved else 0
+    saved, progress, global_step = _read_place(args)
+
     initial, current = progress.accumulate if progress else (1, 1)
     is_scheduled = initial != current and args.accumulate is None
-
-    dataset = LatentDataset(data["train"])
-    if "val_fraction" in data:
-        fraction = number("val_fraction", data["val_fraction"], at_most=1)
-        dataset = hold_out(dataset, fraction, whole("split_seed", data.get("split_seed", 0), None))[0]
-    settings = Settings(
-        whole("seed", data.get("seed", 0), None),
-        as_shuffle(data.get("shuffle", True)),
-        whole("epoch_size", data["epoch_size"]) if "epoch_size" in data else None,
-        str(data["bucket_by"]) if "bucket_by" in data else None,
-    )
+    if is_scheduled:
+        accumulate = current
+    elif args.accumulate is None:
+        accumulate = trainer.get("accumulate_grad_batches", 1)
+    else:
+        accumulate = args.accumulate
     world_size = _world_size(trainer) if args.world_size is None else args.world_size
-    accumulate = trainer.get("accumulate_grad_batches", 1) if args.accumulate is None else args.accumulate
-    accumulate = current if is_scheduled else accumulate
-    layout = Batching(data.get("batch_size"), data.get("global_batch_size")).layout(
-        0,
-        whole("world_size", world_size),
-        whole("accumulate", accumulate),
-        flag("drop_last", data.get("drop_last", True)),
-    )
-    on_data_change = one_of("on_data_change", data.get("on_data_change", "error"), ["error", "continue", "restart"])
+
+    splits = Splits({"train": data["train"]}, data.get("val_fraction"), data.get("split_seed", 0))
+    (dataset,) = splits.open("train")
+    options = default_options(**{name: value for name, value in data.items() if name in _ORDER_OPTIONS})
+    batching = Batching(data.get("batch_size"), data.get("global_batch_size"))
+    layout = batching.layout(0, whole("world_size", world_size), whole("accumulate", accumulate), options.drop_last)
+
     has_limit = repr(trainer.get("limit_train_batches", 1.0)) != "1.0"  # the int 1 is a limit
     counts_steps = not has_limit and global_step == (progress.logger_step if progress else 0)
-    return Run(Lanes(dataset, settings), layout, on_data_change, saved, global_step, counts_steps, is_scheduled)
+    lanes = Lanes(dataset, options.settings)
+    return Run(lanes, layout, options.on_data_change, saved, global_step, counts_steps, is_scheduled)
+
+
+def _read_place(args: argparse.Namespace) -> tuple[State | None, Progress | None, int | None]:
+    """The data's state, the Trainer's progress and its `global_step`, as far as the checkpoint holds them."""
+    if not args.checkpoint:
+        return None, None, 0
+    checkpoint = _load(args.checkpoint, args.allow_pickle)
+    entry = read_checkpoint(checkpoint) if isinstance(checkpoint, Mapping) else None
+    if entry is None:
+        return _only_state(checkpoint, args.checkpoint), None, None
+    return *entry, checkpoint.get("global_step")
 
 
 def _section(value: object) -> dict[str, Any]:
@@ -83,7 +91,12 @@ def _world_size(trainer: Mapping[str, Any]) -> int:
     devices = trainer.get("devices", 1)
     if isinstance(devices, str) and "," in devices:
         devices = [part for part in devices.split(",") if part.strip()]
-    count = len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdecimal() else 1
+    if isinstance(devices, list):
+        count = len(devices)
+    elif str(devices).isdecimal():
+        count = int(devices)
+    else:
+        count = 1
     return count * whole("num_nodes", trainer.get("num_nodes", 1))
 
 

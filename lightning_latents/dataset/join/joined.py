@@ -60,6 +60,10 @@ class JoinedTable(View):
             cells |= {name: located[column] for name, column in theirs.items()}
         return cells
 
+    @property
+    def locate_is_slow(self) -> bool:
+        return self.inner.locate_is_slow or self.other.locate_is_slow
+
     def is_joined(self, name: str) -> bool:
         return name in self.columns or super().is_joined(name)
 

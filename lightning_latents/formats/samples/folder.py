@@ -80,6 +80,10 @@ class FolderTable(Table):
                 cells |= zip(wanted, self._read(role, self._paths(rows, role), wanted), strict=True)
         return cells
 
+    @property
+    def locate_is_slow(self) -> bool:
+        return True
+
     def keys(self) -> "pa.Array":
         return self.listing.keys()
 

@@ -7,9 +7,12 @@ import numpy as np
 from torch.utils.data import DistributedSampler, SequentialSampler
 
 from lightning_latents.errors import LatentsError
+from lightning_latents.loading.assignments import is_same, warn_of_assignment
 from lightning_latents.loading.feed import Feed
+from lightning_latents.order.plan import Draws, Plan
 
 _BATCHES_AT_ONCE = 64
+_WAY_OUT = "Make a new LatentLoader with that value."
 
 
 class RankSampler(DistributedSampler[int]):
@@ -20,6 +23,13 @@ class RankSampler(DistributedSampler[int]):
 
     def __init__(self, feed: Feed) -> None:
         self.feed = feed
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("shuffle", "seed", "drop_last"):  # a DistributedSampler would obey these
+            in_use = getattr(self.feed.options, name)
+            if not is_same(value, in_use):
+                warn_of_assignment(f"LatentLoader.sampler.{name}", value, in_use, _WAY_OUT)
+        super().__setattr__(name, value)
 
     @property
     def rank(self) -> int:  # type: ignore[override]
@@ -33,19 +43,20 @@ class RankSampler(DistributedSampler[int]):
         """The loader owns its epoch. Fabric counts from zero again after a resume, so this call must not move it."""
 
     def batches(self) -> Iterator[list[int]]:
-        plan, numbers = self.feed.remaining(self.feed.cursor)
-        for start in range(0, len(numbers), _BATCHES_AT_ONCE):
-            located = self.feed.reader.locate(plan, np.array(numbers[start : start + _BATCHES_AT_ONCE]))
-            indices = self.feed.lanes.dataset_indices(located.sources, located.rows)
-            yield from (part.tolist() for part in np.split(indices, located.draws.bounds[1:-1]))
+        """The same indices, as a list for each batch."""
+        lanes = self.feed.lanes
+        for draws in _draw_in_pieces(*self.feed.remaining()):
+            sources, rows = lanes.stored_rows(draws.lanes, draws.indices)
+            indices = lanes.dataset_indices(sources, rows)
+            for batch in np.split(indices, draws.bounds[1:-1]):
+                yield batch.tolist()
 
     def __iter__(self) -> Iterator[int]:
         return (index for batch in self.batches() for index in batch)
 
     def __len__(self) -> int:
         plan = self.feed.whole_plan()
-        parts = np.array_split(np.arange(len(plan)), -(-len(plan) // _BATCHES_AT_ONCE))
-        return sum(plan.draw(part).bounds[-1] for part in parts)
+        return sum(len(draws.items) for draws in _draw_in_pieces(plan, range(len(plan))))
 
 
 class UnshuffledRankSampler(RankSampler, SequentialSampler):
@@ -61,9 +72,17 @@ class RankBatchSampler:
                 "A LatentLoader orders and shards its rows itself, so its sampler cannot be replaced. "
                 "For overfit_batches, give the Trainer a LatentDataModule."
             )
-        self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
-        # A list, so that Lightning's wrapper, which copies this object's attributes, shares it.
+        self.sampler = sampler
+        self.batch_size = batch_size
+        self.drop_last = drop_last
+        # Our loader adds a permit before it iterates this. It is a list so that Lightning's wrapper, which copies
+        # this object's attributes, shares it.
         self.permits: list[None] = []
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("batch_size", "drop_last") and name in vars(self) and not is_same(value, vars(self)[name]):
+            warn_of_assignment(f"LatentLoader.batch_sampler.{name}", value, vars(self)[name], _WAY_OUT)
+        super().__setattr__(name, value)
 
     def __len__(self) -> int:
         return len(self.sampler.feed.whole_plan())
@@ -77,3 +96,8 @@ class RankBatchSampler:
             )
         self.permits.pop()
         return self.sampler.batches()
+
+
+def _draw_in_pieces(plan: Plan, batches: range) -> Iterator[Draws]:
+    for start in range(0, len(batches), _BATCHES_AT_ONCE):
+        yield plan.draw(np.array(batches[start : start + _BATCHES_AT_ONCE]))

@@ -2,7 +2,7 @@
 
 from lightning.pytorch import Callback
 
-from lightning_latents.trainer.precompute_hooks import PrecomputeHooks
+from lightning_latents.trainer.precompute.hooks import PrecomputeHooks
 
 
 class PrecomputeLatents(PrecomputeHooks, Callback):

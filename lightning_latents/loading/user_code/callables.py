@@ -15,11 +15,11 @@ from lightning_latents.loading.options import Function
 
 
 def names_argument(function: Function, name: str) -> bool:
+    """Whether the function has a parameter of this name."""
+    if isinstance(function, torch.nn.Module):
+        function = function.forward
     try:
-        return (
-            name
-            in inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function).parameters
-        )
+        return name in inspect.signature(function).parameters
     except (TypeError, ValueError):  # some built-ins have no signature
         return False
 
@@ -32,10 +32,10 @@ class BatchFunctions:
         # `DropCondition` pads a short null as its field is padded.
         pads = {name: output.pad for name, output in outputs.items() if output.pad}
         offered = {"training": training, "_pads": pads}
-        self._calls = [
-            (function, {name: value for name, value in offered.items() if names_argument(function, name)})
-            for function in functions
-        ]
+        self._calls: list[tuple[Function, dict[str, object]]] = []
+        for function in functions:
+            arguments = {name: value for name, value in offered.items() if names_argument(function, name)}
+            self._calls.append((function, arguments))
 
     def __call__(self, batch: Any, seeds: torch.Tensor | None) -> Any:
         for function, arguments in self._calls:
@@ -62,10 +62,13 @@ def seed_all_generators(key: int) -> None:
 
 @contextmanager
 def generators_restored() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    """Leave the global generators of the CPU as they were before the block."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    torch_state = torch.get_rng_state()
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)

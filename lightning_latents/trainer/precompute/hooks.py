@@ -15,8 +15,8 @@ from lightning_latents.config.values import byte_count, flag, number
 from lightning_latents.errors import LatentsError, warn
 from lightning_latents.formats.latents.manifest import Fields
 from lightning_latents.loading.log import logger
-from lightning_latents.trainer.precompute_input import Batches, Input, RankInput
-from lightning_latents.trainer.precompute_loop import LoaderSwap
+from lightning_latents.trainer.internals import LoaderSwap
+from lightning_latents.trainer.precompute.inputs import Batches, Input, RankInput
 from lightning_latents.writing.folder import OutputFolder, check_same_fields
 from lightning_latents.writing.shards import DEFAULT_SHARD_SIZE, ShardWriter
 
@@ -29,7 +29,9 @@ _SHARDED_STRATEGIES = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrate
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Job:
+    """What is left to encode. Rank 0 finds that out, and tells the others."""
+
     rows: int
     batch_size: int
     missing: list[range] | None  # None when the folder is already finished
@@ -42,8 +44,8 @@ class _Work:
 
     rows: int
     shards: ShardWriter
-    batches: Iterator[list[int]]
-    count: int
+    batches: Iterator[list[int]]  # the rows of each batch that is still to come
+    count: int  # of all its batches
     saved_at: float
     count_on_every_rank: int = 0
 
@@ -85,7 +87,8 @@ class PrecomputeHooks:
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "predict":
             return
-        if trainer.world_size > 1 and _SHARDED_STRATEGIES & {kind.__name__ for kind in type(trainer.strategy).__mro__}:
+        strategy_names = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+        if trainer.world_size > 1 and strategy_names & _SHARDED_STRATEGIES:
             raise LatentsError(
                 f"PrecomputeLatents gives ranks uneven numbers of batches, on which {type(trainer.strategy).__name__} "
                 'would hang. Use strategy="ddp".'
@@ -94,8 +97,9 @@ class PrecomputeHooks:
 
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
         if self._work:
-            count = torch.tensor(min(self._work.count, int(trainer.num_predict_batches[0])), device=pl_module.device)
-            self._work.count_on_every_rank = int(trainer.strategy.reduce(count, reduce_op="min"))
+            count = min(self._work.count, int(trainer.num_predict_batches[0]))
+            least = trainer.strategy.reduce(torch.tensor(count, device=pl_module.device), reduce_op="min")
+            self._work.count_on_every_rank = int(least)
 
     def on_predict_batch_end(
         self,
@@ -109,7 +113,8 @@ class PrecomputeHooks:
         work = self._work
         assert work is not None
         rows = next(work.batches)
-        outputs = {"latent": outputs} if isinstance(outputs, torch.Tensor | np.ndarray) else outputs
+        if isinstance(outputs, torch.Tensor | np.ndarray):
+            outputs = {"latent": outputs}
         if not isinstance(outputs, Mapping):
             raise LatentsError(
                 f"predict_step returned a {type(outputs).__name__} at row {rows[0]}. Return a dict of fields."
@@ -126,7 +131,8 @@ class PrecomputeHooks:
             trainer.strategy.barrier()
 
     def on_predict_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        work, self._work = self._work, None
+        work = self._work
+        self._work = None
         if work is None:
             return
         work.shards.close()
@@ -143,34 +149,37 @@ class PrecomputeHooks:
         self._stop()
 
     def _begin(self, trainer: Any, source: Input) -> RankInput:
-        plan = _on_first_rank(trainer, lambda: self._plan(source))
-        if (plan.rows, plan.batch_size) != (source.rows, source.batch_size):
+        job = _on_first_rank(trainer, lambda: self._find_job(source))
+        if (job.rows, job.batch_size) != (source.rows, source.batch_size):
             raise LatentsError(
                 f"Rank {trainer.global_rank} has {source.rows:,} rows in batches of {source.batch_size}, but rank 0 "
-                f"has {plan.rows:,} in batches of {plan.batch_size}. Give every rank the whole dataset, unsharded."
+                f"has {job.rows:,} in batches of {job.batch_size}. Give every rank the whole dataset, unsharded."
             )
-        if plan.missing is None:
+        if job.missing is None:
             return RankInput((), 0)
         if not trainer.is_global_zero:
             self._folder.join()
-        batches = Batches(plan.missing, plan.batch_size).share(trainer.global_rank, trainer.world_size)
-        shards = ShardWriter(self._folder, plan.fields, self._shard_size, self._allow_nonfinite)
-        self._work = _Work(plan.rows, shards, iter(batches), len(batches), time.monotonic())
+        batches = Batches(job.missing, job.batch_size).share(trainer.global_rank, trainer.world_size)
+        shards = ShardWriter(self._folder, job.fields, self._shard_size, self._allow_nonfinite)
+        self._work = _Work(job.rows, shards, iter(batches), len(batches), time.monotonic())
         return RankInput(source.load(batches, trainer.global_rank), len(batches))
 
-    def _plan(self, source: Input) -> _Plan:
+    def _find_job(self, source: Input) -> _Job:
         if not self._overwrite and self._folder.finished_rows(source.rows) is not None:
             logger.info(f"{self._folder.path} is already finished, so nothing is encoded.")
-            return _Plan(source.rows, source.batch_size, None)
+            return _Job(source.rows, source.batch_size, None)
         progress = self._folder.begin(rows=source.rows, overwrite=self._overwrite, resume=True)
         missing = progress.missing(source.rows)
-        if (left := sum(map(len, missing))) < source.rows:
+        left = sum(map(len, missing))
+        if left < source.rows:
             logger.info(f"Resuming {self._folder.path}: {left:,} of {source.rows:,} rows are left to encode.")
-        return _Plan(source.rows, source.batch_size, missing, progress.fields)
+        return _Job(source.rows, source.batch_size, missing, progress.fields)
 
     def _finish(self, trainer: Any, rows: int) -> None:
         limit = trainer.limit_predict_batches
-        if (isinstance(limit, int) or limit < 1) and (missing := self._folder.progress().missing(rows)):
+        is_limited = isinstance(limit, int) or limit < 1
+        missing = self._folder.progress().missing(rows) if is_limited else []
+        if missing:
             warn(
                 f"{self._folder.path} is unfinished: limit_predict_batches={limit} left {sum(map(len, missing)):,} of "
                 f"{rows:,} rows. Run it again to go on."
@@ -180,9 +189,11 @@ class PrecomputeHooks:
 
     def _stop(self) -> None:
         """Store what was encoded, as far as that is possible, and let go of the folder and the loop."""
-        swap, work, self._swap, self._work = self._swap, self._work, None, None
-        if swap:
-            swap.undo()
+        if self._swap:
+            self._swap.undo()
+            self._swap = None
+        work = self._work
+        self._work = None
         if work:
             with suppress(LatentsError):
                 work.shards.close()

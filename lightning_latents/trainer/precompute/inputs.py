@@ -1,9 +1,8 @@
 """Which rows a rank encodes, and a loader that loads only those."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from functools import partial
 from itertools import chain
-from os import environ
 from typing import Any, cast
 
 from torch.utils.data import (
@@ -17,7 +16,8 @@ from torch.utils.data import (
 
 from lightning_latents.errors import LatentsError
 from lightning_latents.loading.loader import LatentLoader
-from lightning_latents.loading.runs import load_runs
+from lightning_latents.trainer.internals import worker_seeder
+from lightning_latents.trainer.precompute.runs import load_runs
 
 
 class Batches:
@@ -27,7 +27,8 @@ class Batches:
     """
 
     def __init__(self, runs: Sequence[range], size: int) -> None:
-        self.runs, self.size = runs, size
+        self.runs = runs
+        self.size = size
 
     def __len__(self) -> int:
         return sum(len(self._numbers(run)) for run in self.runs)
@@ -39,24 +40,32 @@ class Batches:
 
     def share(self, rank: int, world_size: int) -> "Batches":
         """One rank's batches. They are consecutive, so that they make few shards, and may be none."""
-        start, stop = (-(-len(self) * place // world_size) for place in (rank, rank + 1))
+        start = math.ceil(len(self) * rank / world_size)
+        stop = math.ceil(len(self) * (rank + 1) / world_size)
         runs = []
         for run in self.runs:
             numbers = self._numbers(run)
-            if own := numbers[max(start, 0) : max(stop, 0)]:
+            own = numbers[max(start, 0) : max(stop, 0)]
+            if own:
                 runs.append(self._rows(run, own))
-            start, stop = start - len(numbers), stop - len(numbers)
+            start -= len(numbers)
+            stop -= len(numbers)
         return Batches(runs, self.size)
 
     def aligned_runs(self) -> list[range]:
         """Runs that give these batches to a loader which counts from the start of each."""
-        halves = ((run[: -run.start % self.size], run[-run.start % self.size :]) for run in self.runs)
-        return [half for half in chain.from_iterable(halves) if half]
+        aligned = []
+        for run in self.runs:
+            rows_to_next_batch = -run.start % self.size
+            aligned += [run[:rows_to_next_batch], run[rows_to_next_batch:]]
+        return [run for run in aligned if run]
 
     def _numbers(self, run: range) -> range:
-        return range(run.start // self.size, -(-run.stop // self.size))
+        """The numbers of the batches that a run touches."""
+        return range(run.start // self.size, math.ceil(run.stop / self.size))
 
     def _rows(self, run: range, numbers: range) -> range:
+        """The rows of a run that lie in these batches."""
         return range(max(run.start, numbers.start * self.size), min(run.stop, numbers.stop * self.size))
 
 
@@ -80,7 +89,8 @@ class Input:
                 f"PrecomputeLatents loads the missing rows itself, but {type(loader).__name__} has its own __iter__. "
                 "Give a plain DataLoader, and move that work to the dataset or to collate_fn."
             )
-        self._loader, self.rows = loader, len(cast(Sized, loader.dataset))
+        self._loader = loader
+        self.rows = len(cast(Sized, loader.dataset))
         if not self.rows:
             raise LatentsError("The dataset to encode has no rows. Check its path and filters.")
         self.batch_size = loader.batch_size if isinstance(loader, LatentLoader) else _batch_size(loader)
@@ -89,14 +99,9 @@ class Input:
         loader = self._loader
         if isinstance(loader, LatentLoader):
             return load_runs(loader, batches.aligned_runs())
-        worker_init_fn = loader.worker_init_fn
-        if worker_init_fn is None and environ.get("PL_SEED_WORKERS") == "1":  # seed_everything(workers=True)
-            from lightning.fabric.utilities.seed import pl_worker_init_function
-
-            worker_init_fn = partial(pl_worker_init_function, rank=rank)
         sampling: dict[str, Any] = {"batch_sampler": batches}
         if loader.batch_sampler is None:
-            sampling = {"batch_size": None, "sampler": _Rows(batches)}
+            sampling = {"batch_size": None, "sampler": _RowSampler(batches)}
         return DataLoader(
             loader.dataset,
             **sampling,
@@ -104,14 +109,16 @@ class Input:
             num_workers=loader.num_workers,
             pin_memory=loader.pin_memory,
             timeout=loader.timeout,
-            worker_init_fn=worker_init_fn,
+            worker_init_fn=loader.worker_init_fn or worker_seeder(rank),
             multiprocessing_context=loader.multiprocessing_context,
             generator=loader.generator,
             prefetch_factor=loader.prefetch_factor,
         )
 
 
-class _Rows:
+class _RowSampler:
+    """The rows of some batches, for a loader that makes no batches."""
+
     def __init__(self, batches: Batches) -> None:
         self._runs = batches.runs
 
@@ -123,7 +130,8 @@ class RankInput:
     """What the prediction loop iterates. It is no `DataLoader`, so Lightning does not shard it again."""
 
     def __init__(self, loader: Iterable[Any], batches: int) -> None:
-        self._loader, self._batches = loader, batches
+        self._loader = loader
+        self._batches = batches
 
     def __len__(self) -> int:
         """Lightning refuses a rank with no batches, and would skip its hooks. It accepts one that ends early."""
@@ -139,7 +147,8 @@ def _batch_size(loader: DataLoader[Any]) -> int:
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     size = 1
     if type(sampler) is BatchSampler:
-        size, sampler = sampler.batch_size, sampler.sampler
+        size = sampler.batch_size
+        sampler = sampler.sampler
     rows = len(cast(Sized, loader.dataset))
     is_whole = type(sampler) in (SequentialSampler, RandomSampler) and len(sampler) == rows
     if not is_whole and type(sampler) is not DistributedSampler:

@@ -10,11 +10,15 @@ from typing import Any
 
 
 class HeldSignal:
+    """Takes over one signal from Lightning's handler. Lightning puts back what it found when the fit ends."""
+
     def __init__(self, trainer: Any, number: int | None) -> None:
-        """Lightning puts back the handler that it found when the fit ends."""
-        self._trainer, self._number, self._received = trainer, number, False
+        self._trainer = trainer
+        self._number = number
+        self._received = False
         self._handler: Any = None
-        if number and threading.current_thread() is threading.main_thread() and callable(signal.getsignal(number)):
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if number and is_main_thread and callable(signal.getsignal(number)):
             self._handler = signal.signal(number, self._note)
 
     def _note(self, *_: object) -> None:
@@ -22,7 +26,9 @@ class HeldSignal:
 
     def release(self) -> bool:
         """Run Lightning's handler if any rank has had the signal. A collective."""
-        if not (self._handler and self._trainer.strategy.reduce_boolean_decision(self._received, all=False)):
+        if not self._handler:
+            return False
+        if not self._trainer.strategy.reduce_boolean_decision(self._received, all=False):
             return False
         self._received = False
         self._handler(self._number, None)

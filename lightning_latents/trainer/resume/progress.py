@@ -1,7 +1,7 @@
 """Where the Trainer's loop stood at the last optimizer step, and our entry in its checkpoints. Plain dicts only."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from lightning_latents.config.values import one_of, whole
@@ -11,9 +11,12 @@ from lightning_latents.order.state import State
 # Lightning files a DataModule's state under its class name, so a subclass or a rename would lose it.
 KEY = "lightning_latents"
 
-# What follows an optimizer step, in Lightning's order. A checkpoint can fall between any two of these.
-STEP_SCHEDULERS, EPOCH_SCHEDULERS, VALIDATION = "step_schedulers", "epoch_schedulers", "validation"
-STEP_PLATEAU, EPOCH_PLATEAU = "step_plateau", "epoch_plateau"
+# Lightning's duties after an optimizer step, in its order. A checkpoint can fall between any two of them.
+STEP_SCHEDULERS = "step_schedulers"
+EPOCH_SCHEDULERS = "epoch_schedulers"
+VALIDATION = "validation"
+STEP_PLATEAU = "step_plateau"
+EPOCH_PLATEAU = "epoch_plateau"
 _DUTIES = (STEP_SCHEDULERS, EPOCH_SCHEDULERS, VALIDATION, STEP_PLATEAU, EPOCH_PLATEAU)
 
 Stage = Literal["before", "within", "used_up"]
@@ -21,24 +24,34 @@ Stage = Literal["before", "within", "used_up"]
 
 @dataclass(frozen=True)
 class Progress:
+    """Where the Trainer's loop stands. The data's `State` is the other half of a checkpoint's entry."""
+
     epoch: int
     # "before" the epoch's start hooks have all run, "within" its batches, or "used_up" with its end hooks to come.
     stage: Stage
     total_batches: int
-    logger_step: int  # once nothing is owed
-    owed: frozenset[str] = frozenset()
+    logger_step: int  # once no duty is pending
+    pending: frozenset[str] = frozenset()  # the duties that Lightning has still to do
     # At the start of training and in this epoch. They differ if a callback schedules the accumulation.
     accumulate: tuple[int, int] = (1, 1)
-    metrics: Mapping[str, float] = field(default_factory=dict)  # for whatever is owed and monitors one
+    metrics: Mapping[str, float] = field(default_factory=dict)  # for a pending duty that monitors one
 
 
 def write_checkpoint(checkpoint: dict[str, Any], data: State, progress: Progress) -> None:
-    loop = asdict(progress) | {"owed": sorted(progress.owed), "accumulate": list(progress.accumulate)}
+    loop = {
+        "epoch": progress.epoch,
+        "stage": progress.stage,
+        "total_batches": progress.total_batches,
+        "logger_step": progress.logger_step,
+        "owed": sorted(progress.pending),
+        "accumulate": list(progress.accumulate),
+        "metrics": dict(progress.metrics),
+    }
     checkpoint[KEY] = {"data": data.to_dict(), "loop": loop}
 
 
 def read_checkpoint(checkpoint: Mapping[str, Any]) -> tuple[State, Progress] | None:
-    """The data's version stands for the whole entry."""
+    """Our entry of a checkpoint, if it has one. The data's version stands for the whole entry."""
     if KEY not in checkpoint:
         return None
     entry = checkpoint[KEY]

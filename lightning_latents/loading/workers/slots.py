@@ -29,14 +29,18 @@ _SMALLEST_MAP = 2**20
 
 
 class Slots:
+    """Some slots, each of which holds the tensors of one batch. A worker fills one at a time."""
+
     def __init__(self, count: int, descriptor: int | None = None) -> None:
         if descriptor is None:
             descriptor = _nameless_file()
             os.ftruncate(descriptor, count * _SLOT_SPAN)
-        self.count, self._descriptor = count, descriptor
+        self.count = count
+        self._descriptor = descriptor
         self._memory: dict[int, Bytes] = {}
         self._close = weakref.finalize(self, os.close, descriptor)
-        self._slot, self._used = 0, 0
+        self._slot = 0  # the one that this worker is filling
+        self._used = 0  # of its bytes
 
     def __reduce__(self) -> Any:
         """Only when a worker is spawned, which is when a descriptor can be passed."""
@@ -47,9 +51,12 @@ class Slots:
         self._close()
 
     def begin(self, slot: int) -> None:
-        self._slot, self._used = slot, 0
+        """In a worker: start to fill this slot."""
+        self._slot = slot
+        self._used = 0
 
     def allocate(self, size: int) -> Bytes:
+        """In a worker: an `Allocate` from the current slot."""
         start = self._used
         self._used += size + -size % _ALIGNMENT
         return self._map(self._slot, start + size)[start : start + size]
@@ -57,20 +64,17 @@ class Slots:
     def pack(self, value: object) -> bytes:
         """In a worker: tensors go to the current slot, unless they were gathered there, and the rest to bytes."""
         stream = io.BytesIO()
-        pickler = _Pickler(stream, pickle.HIGHEST_PROTOCOL)
-        pickler.slots = self
-        pickler.dump(value)
+        _Pickler(stream, self).dump(value)
         return stream.getvalue()
 
     def unpack(self, slot: int, packed: bytes, allocate: Allocate) -> Any:
         """In the parent: copy the tensors out, so that the batch is the caller's and the slot is free again."""
-        unpickler = _Unpickler(io.BytesIO(packed))
-        unpickler.slots, unpickler.slot, unpickler.allocate = self, slot, allocate
-        return unpickler.load()
+        return _Unpickler(packed, self, slot, allocate).load()
 
     def store(self, tensor: torch.Tensor) -> int:
         """The offset of a tensor's bytes in the current slot."""
-        if (memory := self._memory.get(self._slot)) is not None and tensor.is_contiguous():
+        memory = self._memory.get(self._slot)
+        if memory is not None and tensor.is_contiguous():
             offset = tensor.data_ptr() - memory.ctypes.data
             if 0 <= offset < len(memory):
                 return offset
@@ -98,26 +102,34 @@ class Slots:
 
 
 class _Pickler(pickle.Pickler):
-    slots: Slots
+    """Writes a reference to the current slot in place of each plain tensor."""
+
+    def __init__(self, stream: io.BytesIO, slots: Slots) -> None:
+        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
+        self._slots = slots
 
     def persistent_id(self, value: Any) -> Any:
         is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
         if not is_plain or value.requires_grad or value.is_quantized or value.is_nested:
             return None
-        offset = self.slots.store(value.resolve_conj().resolve_neg()) if value.numel() else 0
+        offset = self._slots.store(value.resolve_conj().resolve_neg()) if value.numel() else 0
         return offset, value.nbytes, value.dtype, tuple(value.shape)
 
 
 class _Unpickler(pickle.Unpickler):
-    slots: Slots
-    slot: int
-    allocate: Allocate
+    """Copies each tensor that `_Pickler` referred to out of its slot."""
+
+    def __init__(self, packed: bytes, slots: Slots, slot: int, allocate: Allocate) -> None:
+        super().__init__(io.BytesIO(packed))
+        self._slots = slots
+        self._slot = slot
+        self._allocate = allocate
 
     def persistent_load(self, reference: Any) -> torch.Tensor:
         offset, size, dtype, shape = reference
         if not size:
             return torch.empty(shape, dtype=dtype)
-        return as_tensor(self.slots.fetch(self.slot, offset, size, self.allocate), dtype, shape)
+        return as_tensor(self._slots.fetch(self._slot, offset, size, self._allocate), dtype, shape)
 
 
 def _inherit(count: int, duplicate: Any) -> Slots:

@@ -1,0 +1,23 @@
+"""The two things that a loader needs and no public interface gives. Neither fails if a release takes it away.
+
+What the DataModule needs of Lightning's loops is in `trainer/internals.py`, since this layer does not import Lightning.
+"""
+
+import sys
+
+
+def is_iterated_by_trainer() -> bool:
+    """Whether Lightning's Trainer has called the `__iter__` that calls this. It is our one look at a stack frame.
+
+    A training loader that reaches the Trainer without its DataModule is not resumed exactly, and its user must hear of
+    that. The Trainer tells a loader nothing, and treats it as Fabric does, so only the name of the caller can show it.
+    """
+    module: str = sys._getframe(2).f_globals.get("__name__", "")
+    return module.endswith("utilities.combined_loader")  # under either of Lightning's import names
+
+
+def stop_workers(iterator: object) -> None:
+    """Stop the workers of a stock `DataLoader`'s iterator. Dropping it does that too, but a traceback may hold it."""
+    shut_down = getattr(iterator, "_shutdown_workers", None)
+    if shut_down:
+        shut_down()

@@ -1,0 +1,90 @@
+"""Find the bytes of a plan's batches, many batches at a time. None of the user's code runs here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_latents.arrays import Ints
+from lightning_latents.dataset.batch.chunk import Allocate, Batch, Chunk
+from lightning_latents.dataset.lanes import Lanes
+from lightning_latents.loading.options import Options
+from lightning_latents.order.plan import Draws, Plan
+
+# Each chunk has this many times the batches of the one before, up to the bounds below.
+_GROWTH = 4
+_MOST_BATCHES = 1024
+_MOST_ROWS = 32_768
+_MOST_BYTES = 256 * 2**20
+# Locating is usually arithmetic. Where it reads or decodes the rows, it takes memory and holds up the next batch.
+_MOST_BYTES_IF_SLOW = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Located:
+    """Some batches of a plan: which rows they have, and where the bytes of those lie. Any thread may copy them."""
+
+    plan: Plan
+    batches: range  # their numbers in the plan. An `index` below is a place in this range
+    draws: Draws
+    sources: Ints
+    rows: Ints
+    seeds: Ints
+    keys: list[int]  # one for each batch
+    chunk: Chunk
+    pad_longest: bool
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def places(self, index: int) -> slice:
+        """Where one batch's rows are in `draws`, `sources`, `rows` and `seeds`."""
+        return slice(*self.draws.bounds[index : index + 2])
+
+    def copy(self, index: int, allocate: Allocate | None) -> Batch:
+        start, stop = self.draws.bounds[index : index + 2]
+        return self.chunk.batch(start, stop, allocate, pad_longest=self.pad_longest)
+
+
+class Locator:
+    """Locates the rows of one loader. It has no state, so threads and workers can share it."""
+
+    def __init__(self, lanes: Lanes, options: Options, training: bool) -> None:
+        self.lanes = lanes
+        self.training = training
+        transform = options.row_transform(training)
+        seed_users = (transform, options.metadata, options.batch_transforms, options.device_transforms)
+        self._needs_seeds = any(seed_users) or lanes.has_choices
+        # A per-row transform may change a row's length, so its rows are padded afterwards, as they are collated.
+        self._pad_longest = transform is None or options.collate_fn is not None
+
+        most_rows = min(len(lanes.sources), 2) * _MOST_ROWS  # each source pays NumPy's overhead anew
+        most_bytes = _MOST_BYTES_IF_SLOW if lanes.locate_is_slow else _MOST_BYTES
+        self._most_rows = min(most_rows, most_bytes // lanes.row_bytes)
+
+    def locate(self, plan: Plan, batches: range, on_drawn: Callable[[Ints, Ints], None] | None = None) -> Located:
+        """Draw the rows of these batches and find their bytes, which also requests their pages from the disk.
+
+        `on_drawn` gets the sources and the rows before any of their files is mapped.
+        """
+        draws = plan.draw(np.arange(batches.start, batches.stop, batches.step))
+        sources, rows = self.lanes.stored_rows(draws.lanes, draws.indices)
+        seeds = plan.row_seeds(draws.lanes, draws.items, rows) if self._needs_seeds else rows
+        if on_drawn:
+            on_drawn(sources, rows)
+        chunk = self._chunk(sources, rows, seeds)
+        keys = draws.batch_keys.tolist()
+        return Located(plan, batches, draws, sources, rows, seeds, keys, chunk, self._pad_longest)
+
+    def next_count(self, last: Located) -> int:
+        """How many batches the chunk after this one should have."""
+        fitting = len(last) * self._most_rows // len(last.rows)
+        return max(min(_GROWTH * len(last), fitting, _MOST_BATCHES), 1)
+
+    def read_row(self, source: int, row: int, seed: int) -> Batch:
+        """A batch of one row that no plan has drawn, such as a substitute."""
+        chunk = self._chunk(np.array([source]), np.array([row]), np.array([seed]))
+        return chunk.batch(0, 1, pad_longest=self._pad_longest)
+
+    def _chunk(self, sources: Ints, rows: Ints, seeds: Ints) -> Chunk:
+        return self.lanes.chunk(sources, rows, seeds if self.training else None)

@@ -1,0 +1,180 @@
+"""The way of a batch: plan, locate, copy, the user's code, the device."""
+
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from lightning_latents.dataset.batch.chunk import Allocate
+from lightning_latents.dataset.lanes import Lanes
+from lightning_latents.loading.delivery import Delivery
+from lightning_latents.loading.locating import Located, Locator
+from lightning_latents.loading.memory import PinnedMemory, Recycler, needs_recycler, raise_malloc_threshold
+from lightning_latents.loading.options import Function, Options
+from lightning_latents.loading.shard_adapter import CachedShards, ShardPrefetcher
+from lightning_latents.loading.threads import Copied, Threads
+from lightning_latents.loading.user_code.finisher import Finished, Finisher
+from lightning_latents.loading.workers.pool import Workers
+from lightning_latents.order.plan import Plan
+
+_FILES_CHECKED_BETWEEN_EPOCHS = 128  # that is when people replace them
+
+
+@dataclass
+class _Opening:
+    """The first chunk of an epoch, which the threads of the epoch before have located and begun to copy."""
+
+    located: Located | None = None
+    copied: list[Copied] = field(default_factory=list)
+
+    def fits(self, plan: Plan, batches: range) -> bool:
+        return self.located is not None and self.located.plan == plan and batches.start == 0
+
+
+class Pipeline:
+    """Turns the batch numbers of a plan into batches. It does not know where its loader stands.
+
+    Between runs it keeps only what saves time: the next epoch's opening, spare memory, and persistent workers.
+    """
+
+    def __init__(self, lanes: Lanes, options: Options, training: bool) -> None:
+        self._lanes = lanes
+        self._options = options
+        self._training = training
+        self._cached_shards = CachedShards(lanes)
+        self._locator = Locator(lanes, options, training)
+        self._finisher = Finisher(self._locator, options)
+        self._opening = _Opening()
+        self._recycler = Recycler()
+        self._idle_workers: Workers | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_opening": _Opening(), "_recycler": Recycler(), "_idle_workers": None}
+
+    def run(
+        self,
+        plan: Plan,
+        batches: range,
+        *,
+        device: torch.device | None,
+        epoch_rows: int,
+        worker_init_fn: Function | None,
+    ) -> Generator[Any, None, None]:
+        """Yield these batches of the plan. `epoch_rows` is about how many rows this rank reads in a whole epoch."""
+        prefetcher = ShardPrefetcher(self._cached_shards, plan, batches)
+        deliver = Delivery(self._lanes, self._options, self._training, device, epoch_rows)
+        pinned = PinnedMemory(device) if deliver.pins else None
+        if self._options.num_workers:
+            finished = self._in_workers(plan, batches, prefetcher, pinned, worker_init_fn)
+        else:
+            finished = self._in_threads(plan, batches, prefetcher, pinned)
+
+        # The prefetcher stops first, since a thread may be waiting for it.
+        with closing(finished), prefetcher:
+            for number in batches[:-1]:
+                batch = deliver(next(finished))
+                prefetcher.release(number)
+                yield batch
+            batch = deliver(next(finished))
+        # Lightning never asks for a batch beyond the last, so everything has ended before that is handed out.
+        deliver.report_skips()
+        yield batch
+
+    def close(self) -> None:
+        """Let go of what was kept for the next run."""
+        self._opening = _Opening()
+        self._recycler = Recycler()
+        if self._idle_workers:
+            self._idle_workers.close()
+            self._idle_workers = None
+
+    def _in_threads(
+        self, plan: Plan, batches: range, prefetcher: ShardPrefetcher, pinned: PinnedMemory | None
+    ) -> Generator[Finished, None, None]:
+        """One thread locates and another copies. The user's code runs in the caller's thread."""
+        next_opening = _Opening()
+        threads = self._start_threads(plan, batches, prefetcher, pinned, next_opening)
+        try:
+            for _ in batches:
+                yield self._finisher(*threads.take())
+        finally:
+            next_opening.copied = threads.close()
+            if threads.taken == len(batches):
+                self._opening = next_opening
+
+    def _start_threads(
+        self,
+        plan: Plan,
+        batches: range,
+        prefetcher: ShardPrefetcher,
+        pinned: PinnedMemory | None,
+        next_opening: _Opening,
+    ) -> Threads:
+        allocate: Allocate | None = None
+        batch_bytes = plan.layout.batch_size * self._lanes.row_bytes
+        if pinned and not self._finisher.works_on_rows:
+            allocate = pinned
+        elif needs_recycler(batch_bytes):
+            allocate = self._recycler
+        else:
+            raise_malloc_threshold(batch_bytes)
+
+        opening = self._opening if self._opening.fits(plan, batches) else _Opening()
+        self._opening = _Opening()
+        chunks = self._locate(plan, batches, prefetcher, opening.located, next_opening)
+        return Threads(chunks, opening.copied, allocate, self._options.batches_ahead, self._options.timeout)
+
+    def _locate(
+        self, plan: Plan, batches: range, prefetcher: ShardPrefetcher, located: Located | None, next_opening: _Opening
+    ) -> Generator[Located, None, None]:
+        """Locate the batches, chunk by chunk, and then the next epoch's opening. The first chunk may be given."""
+        for files in self._lanes.file_sets():
+            files.check_some(_FILES_CHECKED_BETWEEN_EPOCHS)
+
+        longest = 0
+        if located is not None:
+            yield located
+            longest = len(located)
+            batches = batches[longest:]
+        count = max(2 * longest, 1)  # a first chunk is small, so that the first batch comes soon
+        while batches:
+            # The next epoch's opening is located while the last chunk is copied, so that one must not be short.
+            if count < len(batches) < 2 * count:
+                count = len(batches) // 2
+            count = prefetcher.acquire(batches[:count])
+            located = self._locator.locate(plan, batches[:count])
+            yield located
+            longest = max(longest, count)
+            batches = batches[count:]
+            count = self._locator.next_count(located)
+
+        following = plan.following()
+        if following is not None and prefetcher.has_all:  # a download would hold up the end of this epoch
+            count = max(min(longest // 2, len(following) // 8), 1)  # little is wasted if that epoch never comes
+            next_opening.located = self._locator.locate(following, range(count))
+            yield next_opening.located
+
+    def _in_workers(
+        self,
+        plan: Plan,
+        batches: range,
+        prefetcher: ShardPrefetcher,
+        pinned: PinnedMemory | None,
+        worker_init_fn: Function | None,
+    ) -> Generator[Finished, None, None]:
+        """Each worker locates and copies its own batches, and runs the user's code on them."""
+        workers = self._idle_workers
+        if workers is None:
+            workers = Workers(self._locator, self._finisher, self._cached_shards, self._options, worker_init_fn)
+        self._idle_workers = None
+        try:
+            yield from workers.read(plan, batches, prefetcher, pinned or self._recycler)
+        except GeneratorExit:  # the run has ended without a fault of the workers
+            if self._options.persistent_workers and self._idle_workers is None:
+                self._idle_workers = workers
+            raise
+        finally:
+            if self._idle_workers is not workers:
+                workers.close()

@@ -1,0 +1,85 @@
+"""Where a loader runs, and where it stands in the training order."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from lightning_latents.loading.options import Batching
+from lightning_latents.order.cursor import Cursor
+from lightning_latents.order.recipe import Layout
+from lightning_latents.order.state import State
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How a loader's rows are shared out, and where its batches go. Whoever made the loader replaces it as a whole."""
+
+    batching: Batching
+    accumulate: int = 1
+    ranks: tuple[int, int] | None = None  # the rank and the world size; by default they are looked up at each use
+    device: torch.device | None = None
+
+
+class Place(ABC):
+    """Where a training loader stands, and who may move it."""
+
+    def __init__(self, cursor: Cursor) -> None:
+        self.cursor = cursor
+
+    @property
+    @abstractmethod
+    def is_the_loaders(self) -> bool:
+        """Whether the loader's `set_epoch` and `load_state_dict` may move it."""
+
+    @abstractmethod
+    def cursor_to_read(self) -> Cursor:
+        """The cursor that a new iterator moves."""
+
+    @abstractmethod
+    def state(self, layout: Layout) -> State:
+        """What a checkpoint taken now must hold."""
+
+    @abstractmethod
+    def epoch_length(self, whole: int) -> int:
+        """What `len(loader)` gives, where a whole epoch has so many batches."""
+
+
+class LoaderPlace(Place):
+    """The place in your own loop: each batch that is handed out moves it."""
+
+    is_the_loaders = True
+
+    def cursor_to_read(self) -> Cursor:
+        return self.cursor
+
+    def state(self, layout: Layout) -> State:
+        return self.cursor.state(layout)
+
+    def epoch_length(self, whole: int) -> int:
+        return whole
+
+
+class TrainerPlace(Place):
+    """The place during `Trainer.fit`: only optimizer steps move it, so a peek from a callback costs no batch.
+
+    The Trainer's driver sets the cursor as each epoch starts, and `absorbed` asks it how far the steps have come.
+    """
+
+    is_the_loaders = False
+
+    def __init__(self, cursor: Cursor, absorbed: Callable[[], State]) -> None:
+        super().__init__(cursor)
+        self._absorbed = absorbed
+        self.length: int | None = None  # of the epoch under way. After a resume it may differ from a whole one's
+
+    def cursor_to_read(self) -> Cursor:
+        return copy.copy(self.cursor)
+
+    def state(self, layout: Layout) -> State:
+        return self._absorbed()
+
+    def epoch_length(self, whole: int) -> int:
+        return self.length or whole

@@ -1,0 +1,1 @@
+"""Run the user's code on the CPU: `transform`, `collate_fn` and `batch_transforms`."""

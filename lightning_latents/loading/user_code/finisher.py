@@ -1,0 +1,100 @@
+"""Run the user's CPU code on a batch that has been copied. With workers this happens in the worker."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from lightning_latents.dataset.batch.chunk import Batch
+from lightning_latents.dataset.fields.schema import METADATA_FIELDS
+from lightning_latents.errors import LatentsError, SkipRow
+from lightning_latents.loading.locating import Located, Locator
+from lightning_latents.loading.options import Options
+from lightning_latents.loading.user_code.callables import BatchFunctions, seed_cpu_generators
+from lightning_latents.loading.user_code.collate import collate
+from lightning_latents.loading.user_code.rows import Row, RowTransform
+from lightning_latents.order.hashing import hash_int
+
+Metadata = dict[str, torch.Tensor]  # the `METADATA_FIELDS` of a batch
+
+
+@dataclass(slots=True)
+class Finished:
+    """A batch that is ready for the device. This is what a worker sends to its parent."""
+
+    batch: Any
+    key: int  # for `reseed`
+    seeds: torch.Tensor | None  # for `device_transforms`
+    skipped: Sequence[str]  # a note on each row that the transform skipped
+
+
+class Finisher:
+    """Runs `transform`, then `collate_fn`, then `batch_transforms`, and adds the metadata."""
+
+    def __init__(self, locator: Locator, options: Options) -> None:
+        self._lanes = locator.lanes
+        self._options = options
+        self._row_transform = RowTransform(locator, options)
+        self._batch_transforms = BatchFunctions(options.batch_transforms, locator.training, locator.lanes.outputs)
+        self._wants_seeds = bool(options.batch_transforms or options.device_transforms)
+        self.works_on_rows = options.row_transform(locator.training) is not None or options.collate_fn is not None
+        self.runs_user_code = self.works_on_rows or bool(options.batch_transforms)
+
+        outputs = self._lanes.outputs
+        self._pads = {name: out.pad for name, out in outputs.items() if out.pad and out.pad.length == "longest"}
+        adds_fields = options.metadata or self._wants_seeds
+        self._has_work = self.works_on_rows or adds_fields
+        taken = sorted(set(METADATA_FIELDS) & set(outputs))
+        if adds_fields and taken:
+            raise LatentsError(f"The loader adds {taken}, which the data also has. Rename it with fields=.")
+
+    def __call__(self, located: Located, index: int, batch: Batch) -> Finished:
+        key = located.keys[index]
+        if not self._has_work:
+            return Finished(batch, key, None, ())
+
+        if self.works_on_rows:
+            rows, skipped = self._row_transform(located, index, batch)
+            metadata = _metadata_of_rows(rows)
+        else:
+            rows, skipped = [], []
+            metadata = _metadata_as_planned(located, index)
+        seeds = metadata["_seed"] if self._wants_seeds else None
+        if self._options.reseed:
+            seed_cpu_generators(hash_int(key))
+
+        try:
+            if rows:
+                batch = self._collate(rows, metadata)
+            elif self._options.metadata:
+                batch = batch | metadata
+            return Finished(self._batch_transforms(batch, seeds), key, seeds, skipped)
+        except LatentsError:
+            raise
+        except Exception as error:
+            hint = " Only a per-row transform may raise SkipRow." if isinstance(error, SkipRow) else ""
+            raise LatentsError(
+                f"Collating or transforming the batch that starts with {self._describe(metadata, 0)} failed: "
+                f"{type(error).__name__}: {error}{hint}"
+            ) from error
+
+    def _collate(self, rows: list[Row], metadata: Metadata) -> Any:
+        values = [row.value for row in rows]
+        if self._options.collate_fn:
+            return self._options.collate_fn(values)
+        return collate(values, self._row_transform.list_paths, self._pads, partial(self._describe, metadata))
+
+    def _describe(self, metadata: Metadata, place: int) -> str:
+        return self._lanes.describe(int(metadata["_source"][place]), int(metadata["_row"][place]))
+
+
+def _metadata_of_rows(rows: list[Row]) -> Metadata:
+    return {name: torch.tensor([row.metadata[name] for row in rows]) for name in METADATA_FIELDS}
+
+
+def _metadata_as_planned(located: Located, index: int) -> Metadata:
+    places = located.places(index)
+    columns = zip(METADATA_FIELDS, (located.sources, located.rows, located.seeds, located.draws.valid), strict=True)
+    return {name: torch.from_numpy(column[places].copy()) for name, column in columns}

@@ -1,0 +1,146 @@
+"""Run a per-row `transform`, and deal with the rows that it skips."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lightning_latents.dataset.batch.chunk import Batch, batch_rows
+from lightning_latents.errors import LatentsError, SkipRow
+from lightning_latents.loading.locating import Located, Locator
+from lightning_latents.loading.options import Options
+from lightning_latents.loading.user_code.callables import generators_restored, names_argument, seed_cpu_generators
+from lightning_latents.loading.user_code.collate import Path, leaves
+from lightning_latents.order.hashing import hash_int
+
+_MOST_SUBSTITUTES = 100
+_MOST_TRIED_SHAPES = 32
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row of a batch, before or after the transform."""
+
+    value: Any
+    source: int
+    row: int
+    seed: int
+    valid: bool
+
+    @property
+    def metadata(self) -> dict[str, int]:
+        return {"_source": self.source, "_row": self.row, "_seed": self.seed, "_valid": self.valid}
+
+
+class RowTransform:
+    """Splits a batch into rows, and calls the transform, if there is one, on each."""
+
+    def __init__(self, locator: Locator, options: Options) -> None:
+        self._locator = locator
+        self._lanes = locator.lanes
+        self._options = options
+        self._function = options.row_transform(locator.training)
+        self._wants_rng = self._function is not None and names_argument(self._function, "rng")
+
+    def __call__(self, located: Located, index: int, batch: Batch) -> tuple[list[Row], list[str]]:
+        """The batch's rows, of which there is at least one, and a note on each row that was skipped."""
+        places = located.places(index)
+        columns = (located.sources, located.rows, located.seeds, located.draws.valid)
+        identities = [column[places].tolist() for column in columns]
+        given = list(map(Row, batch_rows(batch), *identities))
+
+        kept = []
+        skipped = []
+        for place, row in enumerate(given, places.start):
+            try:
+                kept.append(self._apply(row))
+            except SkipRow as skip:
+                if row.valid:
+                    reason = f": {skip}" if skip.args else ""
+                    skipped.append(self._describe(row) + reason)
+                if self._locator.training:
+                    kept.append(self._substitute(located, place, row))
+        if not kept:
+            kept.append(self._substitute(located, places.start, replace(given[0], valid=False)))
+        return kept, skipped
+
+    @cached_property
+    def list_paths(self) -> set[Path]:
+        """The parts of the transform's result that stay lists in a batch, because their shapes differ."""
+        outputs = self._lanes.outputs
+        declared: set[Path] = {(name,) for name, output in outputs.items() if output.declared_uneven}
+        uneven = [name for name, output in outputs.items() if output.type.cast and not output.stacked]
+        if not uneven:
+            return declared
+        with generators_restored():
+            shapes = self._try_shapes(uneven)
+        varying = {path for path, seen in shapes.items() if len(seen) > 1}
+        if self._options.bucket_by is not None:  # the other fields have one shape within a bucket
+            varying &= {(name,) for name in uneven}
+        return declared | varying
+
+    def _try_shapes(self, uneven: list[str]) -> dict[Path, set[object]]:
+        """The shapes that the transform makes of sampled rows, whose `uneven` fields have different shapes."""
+        shapes: dict[Path, set[object]] = {}
+        tried: set[object] = set()
+        for source, reader in enumerate(self._lanes.readers):
+            for row in reader.sample.tolist():
+                value = self._read(source, row, seed=row)
+                stored_shapes = tuple(tuple(value[name].shape) for name in uneven)
+                if stored_shapes in tried:
+                    continue
+                seed_cpu_generators(row)
+                with suppress(SkipRow):
+                    result = self._apply(Row(value, source, row, seed=row, valid=True))
+                    for path, leaf in leaves(result.value).items():
+                        shapes.setdefault(path, set()).add(tuple(getattr(leaf, "shape", ())))
+                    tried.add(stored_shapes)
+                if len(tried) >= _MOST_TRIED_SHAPES:
+                    break
+        return shapes
+
+    def _apply(self, row: Row) -> Row:
+        value: Batch = row.value | row.metadata if self._options.metadata else row.value
+        if self._function is None:
+            return replace(row, value=value)
+        if self._options.reseed:
+            seed_cpu_generators(hash_int(row.seed))
+        arguments = {"rng": np.random.default_rng(row.seed)} if self._wants_rng else {}
+        try:
+            result = self._function(value, **arguments)
+            if result is None:
+                raise TypeError("it returned None; return the row, or raise SkipRow to pass over it")
+        except SkipRow:
+            raise
+        except Exception as error:
+            where = self._describe(row)
+            raise LatentsError(f"The transform failed on {where}: {type(error).__name__}: {error}") from error
+        if self._options.metadata and isinstance(result, dict):
+            result = result | row.metadata
+        return replace(row, value=result)
+
+    def _substitute(self, located: Located, place: int, skipped: Row) -> Row:
+        """Another row of the same lane, which the transform accepts. It is the same one on any layout."""
+        plan = located.plan
+        lanes = located.draws.lanes[place : place + 1]
+        items = located.draws.items[place : place + 1]
+        for attempt in range(_MOST_SUBSTITUTES):
+            index = plan.substitute(int(lanes[0]), int(items[0]), hash_int(skipped.seed, attempt))
+            _, rows = self._lanes.stored_rows(lanes, np.array([index]))
+            row = int(rows[0])
+            seed = int(plan.row_seeds(lanes, items, rows)[0])
+            value = self._read(skipped.source, row, seed)
+            with suppress(SkipRow):
+                return self._apply(replace(skipped, value=value, row=row, seed=seed))
+        raise LatentsError(
+            f"The transform skipped {self._describe(skipped)} and {_MOST_SUBSTITUTES} substitutes for it. "
+            "Mend the transform, or leave such rows out with where= or exclude=."
+        )
+
+    def _read(self, source: int, row: int, seed: int) -> Batch:
+        return batch_rows(self._locator.read_row(source, row, seed))[0]
+
+    def _describe(self, row: Row) -> str:
+        return self._lanes.describe(row.source, row.row)

@@ -1,0 +1,1 @@
+"""`PrecomputeLatents`, the callback that stores predictions as a dataset."""

@@ -1,0 +1,66 @@
+"""The sources of a DataModule's splits, and the datasets that they open as."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from lightning_latents.config import Source, Sources, as_sources
+from lightning_latents.config.values import number, whole
+from lightning_latents.dataset.dataset import LatentDataset, hold_out
+from lightning_latents.errors import LatentsError, examples
+
+SPLITS = ("train", "val", "test", "predict")
+
+_MOST_SHOWN = 3
+
+
+class Splits:
+    """The splits that a DataModule was given, checked. `split in splits` says whether one has data."""
+
+    def __init__(self, given: Mapping[str, Sources | None], val_fraction: float | None, split_seed: int) -> None:
+        self._sources = {split: as_sources(value) for split, value in given.items() if value is not None}
+        if not self._sources:
+            raise LatentsError("LatentDataModule has no data. Give train, val, test or predict.")
+        self._val_fraction = None if val_fraction is None else number("val_fraction", val_fraction, at_most=1)
+        if val_fraction is not None and ("train" not in self._sources or "val" in self._sources):
+            raise LatentsError("val_fraction holds out a share of train, so give train and no val.")
+        self._split_seed = whole("split_seed", split_seed, None)
+
+    def __contains__(self, split: str) -> bool:
+        return split in self._sources or (split == "val" and self._val_fraction is not None)
+
+    def __str__(self) -> str:
+        parts = []
+        for split, sources in self._sources.items():
+            labels = examples(map(_label, sources), _MOST_SHOWN)
+            parts.append(f"{split}={labels}" if len(sources) == 1 else f"{split}=[{labels}]")
+        if self._val_fraction is not None:
+            parts.append(f"val_fraction={self._val_fraction}")
+        return ", ".join(parts)
+
+    def arguments(self) -> dict[str, object]:
+        """The DataModule's arguments that are kept here, by name."""
+        sources = {split: self._sources.get(split) for split in SPLITS}
+        return {**sources, "val_fraction": self._val_fraction, "split_seed": self._split_seed}
+
+    def open(self, split: str) -> list[LatentDataset]:
+        """Training mixes its sources in one dataset. Evaluation has a dataset for each."""
+        if self._val_fraction is not None and split in ("train", "val"):
+            return [self._held_out[split]]
+        if split == "train":
+            return [LatentDataset(self._sources[split])]
+        return [LatentDataset(source) for source in self._sources[split]]
+
+    @cached_property
+    def _held_out(self) -> dict[str, LatentDataset]:
+        assert self._val_fraction is not None
+        train, val = hold_out(LatentDataset(self._sources["train"]), self._val_fraction, self._split_seed)
+        return {"train": train, "val": val}
+
+
+def _label(source: Source) -> str:
+    """A path can be shown, since `Source` refuses one that holds a secret."""
+    if source.name:
+        return source.name
+    if isinstance(source.path, tuple):
+        return f"{len(source.path)} file(s) from {source.path[0]}"
+    return str(source.path)

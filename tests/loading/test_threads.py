@@ -1,0 +1,197 @@
+"""The two threads, with chunks whose batches are whatever a function makes of their numbers."""
+
+import itertools
+import random
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+import pytest
+
+from lightning_latents import LatentsError
+from lightning_latents.loading.threads import Threads
+from tests.support.data import numbered
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.timeout(60)
+
+
+@dataclass
+class Chunk:
+    work: object
+    numbers: range
+
+    def __len__(self):
+        return len(self.numbers)
+
+    def copy(self, index, allocate):
+        return self.work(self.numbers[index])
+
+
+def one_chunk(work, count):
+    yield Chunk(work, range(count))
+
+
+def started(chunks, depth, timeout=0):
+    """With a timeout, the caller copies nothing."""
+    return closing(Threads(chunks, [], None, depth, timeout))
+
+
+def take(threads, count):
+    return [threads.take()[2] for _ in range(count)]
+
+
+def test_batches_and_errors_come_in_order_though_a_later_copy_ends_first():
+    first_began, second_ended = threading.Event(), threading.Event()
+
+    def work(number):
+        if number == 0:
+            first_began.set()
+            assert second_ended.wait(30)
+        second_ended.set()
+        if number == 5:
+            raise KeyError(number)
+        return number
+
+    with started(one_chunk(work, 8), 2) as threads:
+        assert first_began.wait(30)
+        assert take(threads, 5) == [0, 1, 2, 3, 4]
+        with pytest.raises(KeyError):
+            threads.take()
+
+
+def test_an_error_in_locating_comes_after_the_batches_before_it():
+    def chunks():
+        yield from one_chunk(int, 3)
+        raise KeyError
+
+    with started(chunks(), 8) as threads:
+        assert take(threads, 3) == [0, 1, 2]
+        with pytest.raises(KeyError):
+            threads.take()
+
+
+def test_they_stay_their_depth_ahead_and_no_further_even_after_a_long_pause():
+    done = []
+    with started(one_chunk(lambda number: done.append(number) or number, 20), 3) as threads:
+        for number in range(4):
+            wait_until(lambda: len(done) >= number + 3)  # noqa: B023
+            time.sleep(0.4 if number == 0 else 0)  # long enough for the copier to fall asleep
+            assert done == list(range(number + 3))
+            assert take(threads, 1) == [number]
+        wait_until(lambda: len(done) == 7)
+        assert [batch for _, _, batch in threads.close()] == [4, 5, 6]
+
+
+def test_only_one_chunk_is_located_ahead_of_the_one_being_copied():
+    located = []
+
+    def chunks():
+        for start in range(0, 100, 10):
+            located.append(start)
+            yield Chunk(int, range(start, start + 10))
+
+    with started(chunks(), 2) as threads:
+        assert take(threads, 13) == list(range(13))
+        wait_until(lambda: len(located) >= 3)
+    assert located == [0, 10, 20]
+
+
+def test_with_a_timeout_the_caller_copies_nothing_and_its_wait_is_bounded():
+    release = threading.Event()
+
+    def work(number):
+        return release.wait(30) if number == 50 else threading.current_thread()
+
+    with started(one_chunk(work, 51), 2, timeout=1) as threads:
+        assert threading.current_thread() not in take(threads, 50)
+        with pytest.raises(LatentsError, match="timeout=1 "):
+            threads.take()
+        release.set()
+
+
+@pytest.mark.parametrize(("depth", "timeout"), list(itertools.product([1, 2, 5], [0, 30])))
+def test_each_batch_is_copied_once_however_the_threads_interleave(depth, timeout):
+    rng, done, interval = random.Random(depth), [], sys.getswitchinterval()
+    pauses = [rng.choice([0] * 40 + [0.0002, 0.002]) for _ in range(3000)]
+    cuts = sorted({0, *rng.choices(range(1500), k=300), 1500})
+
+    def work(number):
+        time.sleep(pauses[number])
+        done.append(number)
+        return number
+
+    chunks = (Chunk(work, range(*bounds)) for bounds in itertools.pairwise(cuts))
+    found = []
+    sys.setswitchinterval(1e-5)
+    try:
+        with started(chunks, depth, timeout) as threads:
+            for pause in pauses[1500:]:
+                found += take(threads, 1)
+                time.sleep(pause)
+    finally:
+        sys.setswitchinterval(interval)
+    assert found == sorted(done) == list(range(1500))
+
+
+def test_an_interrupted_start_leaves_no_thread(monkeypatch):
+    threads, start = [], threading.Thread.start
+
+    def interrupted(thread):
+        start(thread)
+        threads.append(thread)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        started(one_chunk(int, 9), 2)
+    assert not any(thread.is_alive() for thread in threads)
+
+
+@pytest.mark.parametrize("closer", ["locator", "copier"])
+def test_either_thread_can_close_them_without_waiting_for_the_other(closer, monkeypatch):
+    """The garbage collector does that, to an abandoned iterator."""
+    made, closed, joined = SimpleQueue(), SimpleQueue(), []
+    join = threading.Thread.join
+    monkeypatch.setattr(threading.Thread, "join", lambda *arguments: joined.append(arguments) or join(*arguments))
+
+    def close(_=None):
+        made.get().close()
+        closed.put(list(joined))
+
+    def chunks():
+        if closer == "locator":
+            close()
+        yield Chunk(close, range(1))
+
+    with started(chunks(), 1) as threads:
+        made.put(threads)
+        assert closed.get(timeout=30) == []
+
+
+ENDS_MID_EPOCH = """
+import atexit, os, sys, threading
+atexit.register(lambda: print("threads", threading.active_count()))  # runs after the loader's own handler
+from lightning_latents import LatentDataset, LatentLoader, LatentsError
+
+loader = LatentLoader(LatentDataset(sys.argv[1]), batch_size=2, prefetch_factor=8)
+batches = iter(loader)
+next(batches)
+if not (child := os.fork()):
+    try:
+        next(batches)
+    except LatentsError as error:
+        print("after a fork" in str(error), len(list(loader)), flush=True)
+    os._exit(0)
+os.waitpid(child, 0)
+"""
+
+
+def test_an_open_iterator_neither_hangs_a_forked_child_nor_outlives_the_program(tmp_path):
+    command = [sys.executable, "-c", ENDS_MID_EPOCH, numbered(tmp_path, 400)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=50, check=True)
+    assert result.stdout.splitlines() == ["True 199", "threads 1"]
