@@ -96,8 +96,7 @@ def _data_change(old: SourceFacts, new: SourceFacts) -> str | None:
         return f"has other content in the files that hold {examples(changed)}"
     shares_a_field = bool(old.content.fields.keys() & new.content.fields.keys())
     # A field with no name of its own is called after its file or folder, which may have been renamed.
-    shares_a_digest = bool(set(old.content.fields.values()) & set(new.content.fields.values()))
-    return None if shares_a_field or shares_a_digest else by_fingerprint
+    return None if shares_a_field or old.content.shares_a_digest(new.content) else by_fingerprint
 
 
 def _bucket_change(old: SourceFacts, new: SourceFacts, before: dict[str, int], after: dict[str, int]) -> str | None:

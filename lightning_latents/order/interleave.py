@@ -37,7 +37,7 @@ class Interleave:
         self._key = key
         self.length = self._ends[-1]
 
-    def locate(self, positions: Ints) -> tuple[Ints, Ints]:
+    def parts_at(self, positions: Ints) -> tuple[Ints, Ints]:
         """The part that each position belongs to, and its place within that part."""
         parts = np.zeros_like(positions)
         places = positions.copy()

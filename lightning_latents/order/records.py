@@ -23,6 +23,10 @@ class Content:
     def changed_fields(self, other: "Content") -> list[str]:
         return [*_differing(self.fields, other.fields), *_differing(self.joined, other.joined)]
 
+    def shares_a_digest(self, other: "Content") -> bool:
+        """Whether both read a field with the same content, under whatever names."""
+        return not set(self.fields.values()).isdisjoint(other.fields.values())
+
     def is_reordered(self, other: "Content") -> bool:
         """Whether both have the same shards, in different orders."""
         return bool(_differing(self.shard_orders, other.shard_orders))

@@ -1,13 +1,13 @@
 """The place in a run: one small value, the same on every rank, and its form in checkpoints."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, fields
 from fractions import Fraction
 from typing import Any
 
 from lightning_latents.config import BlockShuffle, as_shuffle
 from lightning_latents.config.values import number, whole
-from lightning_latents.errors import LatentsError
+from lightning_latents.errors import LatentsError, examples
 from lightning_latents.order.recipe import Settings, SourceFacts
 from lightning_latents.order.records import Content, HeldOut, Landmark, Split
 
@@ -15,6 +15,24 @@ from lightning_latents.order.records import Content, HeldOut, Landmark, Split
 VERSION = 2
 
 _Saved = Mapping[str, Any]
+
+# The keys of version 2, by the key under which their dict lies. A new feature adds keys here and saves them only when it
+# is in use. A release that lacks the feature then refuses just those states that it would misread.
+_KNOWN_KEYS = {
+    "state": {
+        *("version", "epoch", "position", "clock", "grouping", "next_key", "sources", "lanes"),
+        *("seed", "shuffle", "epoch_size", "bucket_by"),
+    },
+    "shuffle": {field.name for field in fields(BlockShuffle)},
+    "sources": {"key", "name", "rows", "fingerprint", "weight", "content", "held_out"},
+    "content": {"selection", "fields", "joined", "shard_orders", "buckets"},
+    "held_out": {
+        *("fraction", "seed", "subsample"),
+        *("stored_rows", "kept_rows", "kept_checksum", "examples", "rows", "shards"),
+    },
+    "lanes": {"source", "bucket", "rows", "start", "quota", "count", "open_pass"},
+    "open_pass": {"end", "seed", "shuffle"},
+}
 
 
 @dataclass(frozen=True)
@@ -84,12 +102,33 @@ class State:
                 f"The saved data state has version {saved['version']!r}, but this release reads up to {VERSION}. "
                 "Upgrade lightning-latents."
             )
+        # Version 1 is closed, so a key that it lacks can only be the user's own.
+        unknown = [] if saved["version"] == 1 else list(dict.fromkeys(_unknown_keys(saved, "state")))
+        if unknown:
+            raise LatentsError(
+                f"The saved data state has keys that this release does not know: {examples(unknown)}. Without them it "
+                "could serve other rows. If a later release saved it, upgrade lightning-latents. If your own code added "
+                "them, take them out before load_state_dict()."
+            )
         try:
             return _load_state(saved)
         except (LatentsError, KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             raise LatentsError(
                 f"The saved data state is damaged ({error!r}). Resume from another checkpoint."
             ) from error
+
+
+def _unknown_keys(saved: object, name: str) -> Iterator[str]:
+    """`saved` lies under the key `name`. An unknown key within it comes with its path, as in `sources.repeats`."""
+    if isinstance(saved, list):
+        for item in saved:
+            yield from _unknown_keys(item, name)
+    elif isinstance(saved, Mapping):
+        for key, value in saved.items():
+            if key not in _KNOWN_KEYS[name]:
+                yield str(key)
+            elif key in _KNOWN_KEYS:
+                yield from (f"{key}.{inner}" for inner in _unknown_keys(value, key))
 
 
 def _load_state(saved: _Saved) -> State:
@@ -100,9 +139,11 @@ def _load_state(saved: _Saved) -> State:
     settings = Settings(
         seed=whole("seed", saved["seed"], None),
         shuffle=as_shuffle(saved["shuffle"]),
-        epoch_size=saved.get("epoch_size"),
+        epoch_size=whole("epoch_size", saved["epoch_size"]) if "epoch_size" in saved else None,
         bucket_by=saved.get("bucket_by"),
     )
+    if not isinstance(settings.bucket_by, str | None):
+        raise TypeError("its bucket_by is not a field's name")
     global_batch_size, drop_last = saved["grouping"]
     return State(
         settings=settings,

@@ -102,7 +102,7 @@ class TrainingPlan(Plan):
     def draw(self, batches: Ints) -> Draws:
         layout = self.layout
         steps, micro = np.divmod(batches, layout.accumulate)
-        buckets, turns = self._schedule.locate(self._first_step + steps)
+        buckets, turns = self._schedule.parts_at(self._first_step + steps)
         firsts = self._origins[buckets] + turns * layout.global_batch_size
         sizes = np.minimum(self._quotas[buckets] - firsts, layout.global_batch_size)
         step_batches = self._batches(sizes)
@@ -135,7 +135,7 @@ class TrainingPlan(Plan):
         lanes = np.empty_like(positions)
         places = np.empty_like(positions)
         for bucket, members in groups(buckets):
-            parts, places[members] = self._mixtures[bucket].locate(positions[members])
+            parts, places[members] = self._mixtures[bucket].parts_at(positions[members])
             lanes[members] = self._members[bucket][parts]
         return lanes, self._starts[lanes] + places
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 
-from lightning_latents import Join, LatentDataset, LatentLoader, LatentsError, LatentWriter, Source
+from lightning_latents import Join, LatentDataModule, LatentDataset, LatentLoader, LatentsError, LatentWriter, Source
 from tests.dataset.helpers import stacked, written
 from tests.formats.arrays_support import arrow_of, tar_of
 from tests.formats.indexed_support import edit_index, write_litdata, write_mds
@@ -256,3 +256,23 @@ def test_the_state_grows_with_neither_rows_nor_shards(tmp_path):
     source, _ = write_shards(tmp_path / "data", "safetensors")
     state, _ = stop([Source(source.path, name=f"source {number}") for number in range(20)])
     assert len(json.dumps(state)) < 20 * 400
+
+
+@pytest.mark.parametrize("path", ["", "shuffle", "sources", "sources.content", "sources.held_out", "lanes"])
+def test_a_state_with_a_key_from_a_later_release_is_refused(tmp_path, path):
+    folder = stacked(tmp_path, id=np.arange(100))
+    data = LatentDataModule(folder, val_fraction=0.1, batch_size=10, shuffle="block", on_data_change="continue")
+    state = saved(data)
+    holder = state
+    for key in filter(None, path.split(".")):
+        holder = holder[key][0] if isinstance(holder[key], list) else holder[key]
+    holder["later"] = 1
+    name = f"{path}.later".lstrip(".")
+    with pytest.raises(LatentsError, match=f"does not know: '{name}'.* upgrade lightning-latents"):
+        data.load_state_dict(state)
+
+
+def test_a_state_of_version_1_may_hold_keys_of_the_users_own(tmp_path):
+    folder = stacked(tmp_path, id=np.arange(100))
+    state, rest = stop(folder)
+    assert resumed(as_version_1(state) | {"my_step": 3}, folder) == rest

@@ -17,7 +17,7 @@ from tests.order.simulate import every_row, identities, recipe, rows_of, run
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=9).filter(any), st.integers(0, 99))
 def test_an_interleave_gives_each_part_in_order_and_counts_agree(lengths, key):
     merged = Interleave(lengths, key)
-    parts, places = merged.locate(np.arange(merged.length))
+    parts, places = merged.parts_at(np.arange(merged.length))
     for part, length in enumerate(lengths):
         assert places[parts == part].tolist() == list(range(length))
     for position in range(merged.length + 1):

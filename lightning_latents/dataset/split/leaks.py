@@ -14,7 +14,7 @@ from lightning_latents.dataset.select.pieces import in_pieces
 from lightning_latents.dataset.select.row_lists import checksum_of
 from lightning_latents.dataset.source import OpenSource, fingerprint_of
 from lightning_latents.dataset.split.landmarks import LandmarkSearch
-from lightning_latents.errors import LatentsError, warn
+from lightning_latents.errors import LatentsError, examples, warn
 from lightning_latents.order.changes import is_same_data, match_sources
 from lightning_latents.order.recipe import SourceFacts
 from lightning_latents.order.records import HeldOut, Split
@@ -43,6 +43,7 @@ class TodaysSource:
 def refuse_leaks(saved: Sequence[SourceFacts], today: Sequence[TodaysSource]) -> None:
     """Raise where a leak is shown or likely. Where the state cannot tell, warn."""
     matches = match_sources(saved, [source.facts for source in today])
+    _warn_of_late_split(saved, today)
     # Sources that overlap an unchanged one were refused when they were opened.
     unchanged = {now: then for now, then in matches.items() if _is_unchanged(saved[then], today[now].facts)}
     changed = sorted(set(range(len(saved))) - set(unchanged.values()))
@@ -67,6 +68,24 @@ def refuse_leaks(saved: Sequence[SourceFacts], today: Sequence[TodaysSource]) ->
         )
 
 
+def _warn_of_late_split(saved: Sequence[SourceFacts], today: Sequence[TodaysSource]) -> None:
+    """The leak in the other direction: rows that the saved run trained on are now held out."""
+    unsplit = [old for old in saved if old.content and not old.held_out]
+    names = [new.facts.name for new in today if new.facts.held_out and any(_is_akin(old, new.facts) for old in unsplit)]
+    if names:
+        warn(
+            f"The saved run had no val_fraction and trained on all rows of {examples(names)}, so the rows that are now "
+            "held out may have been trained on. For a sound validation, give val= rows that the run has never seen."
+        )
+
+
+def _is_akin(old: SourceFacts, new: SourceFacts) -> bool:
+    """Whether two sources of version 2 have one name, or one field with the same content."""
+    assert old.content is not None
+    assert new.content is not None
+    return old.name == new.name or old.content.shares_a_digest(new.content)
+
+
 def _is_unchanged(old: SourceFacts, new: SourceFacts) -> bool:
     return old.rows == new.rows and is_same_data(old, new)
 
@@ -84,7 +103,7 @@ def _check(old: SourceFacts, new: TodaysSource, search: LandmarkSearch, is_forer
     sightings = search.find(held_out, old.content.fields)
     shifts = sightings.shifts
     is_sure = bool(shifts) and not sightings.is_any_lost
-    shares_a_field = bool(set(old.content.fields.values()) & set(new.facts.content.fields.values()))
+    shares_a_field = old.content.shares_a_digest(new.facts.content)
     if has_same_size and (shares_a_field or is_forerunner) and not shifts:
         shifts = frozenset([0])
         is_sure = shares_a_field or not held_out.row_landmarks
