@@ -102,12 +102,10 @@ class Feed(ABC):
 
     def facts(self) -> dict[str, object]:
         """The data and the settings that all ranks must agree on. Names and paths may differ between nodes."""
-        recipe = self.lanes.recipe
-        facts: dict[str, object] = asdict(recipe.settings) | asdict(self.layout())
+        facts: dict[str, object] = asdict(self.lanes.recipe.settings) | asdict(self.layout())
         facts.pop("rank")
         facts["batches"] = len(self.whole_plan())
-        for number, source in enumerate(recipe.sources):
-            facts |= {f"source {number} {key}": getattr(source, key) for key in ("rows", "fingerprint", "weight")}
+        facts |= self.lanes.facts()
         for name, output in self.lanes.outputs.items():
             facts |= {f"field {key!r}": schema for key, schema in output.schema(name).items()}
         return facts
@@ -234,6 +232,7 @@ class TrainingFeed(Feed):
         """Go to a saved state, and log it. Every resume passes through here, the Trainer's too."""
         layout = self.layout()
         cursor = self._place.cursor
+        self.lanes.check_resume(saved)
         changes = cursor.load(saved, layout)
         if layout.rank != 0:
             return

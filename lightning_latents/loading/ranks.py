@@ -8,10 +8,12 @@ from typing import Any
 import torch.distributed as dist
 
 from lightning_latents.config.values import whole
+from lightning_latents.dataset.lanes import IfKnown
 from lightning_latents.errors import LatentsError, examples
 
 _MOST_DIFFERENCES = 12
 _MOST_EXAMPLES = 4
+_MISSING = "missing"
 
 
 def find_rank() -> tuple[int, int]:
@@ -58,7 +60,9 @@ def compare(reports: list[Mapping[str, object] | str]) -> None:
     for name in names:
         holders: dict[str, list[int]] = {}  # each value, and the ranks that hold it
         for rank, facts in enumerate(everyone):
-            holders.setdefault(str(facts.get(name, "missing")), []).append(rank)
+            holders.setdefault(str(facts.get(name, _MISSING)), []).append(rank)
+        if any(isinstance(facts.get(name), IfKnown) for facts in everyone):
+            holders.pop(_MISSING, None)
         if len(holders) > 1:
             values = [f"{value} on rank {examples(ranks, _MOST_EXAMPLES)}" for value, ranks in holders.items()]
             differences.append(f"  - {name}: {'; '.join(values[:_MOST_EXAMPLES])}")

@@ -16,8 +16,8 @@ VERSION = 2
 
 _Saved = Mapping[str, Any]
 
-# The keys of version 2, by the key under which their dict lies. A new feature adds keys here and saves them only when it
-# is in use. A release that lacks the feature then refuses just those states that it would misread.
+# The keys of version 2, by the key under which their dict lies. A new feature adds keys here and saves them only when
+# it is in use. A release that lacks the feature then refuses just those states that it would misread.
 _KNOWN_KEYS = {
     "state": {
         *("version", "epoch", "position", "clock", "grouping", "next_key", "sources", "lanes"),
@@ -107,8 +107,8 @@ class State:
         if unknown:
             raise LatentsError(
                 f"The saved data state has keys that this release does not know: {examples(unknown)}. Without them it "
-                "could serve other rows. If a later release saved it, upgrade lightning-latents. If your own code added "
-                "them, take them out before load_state_dict()."
+                "could serve other rows. If a later release saved it, upgrade lightning-latents. If your own code "
+                "added them, take them out before load_state_dict()."
             )
         try:
             return _load_state(saved)

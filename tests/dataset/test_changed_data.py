@@ -1,7 +1,9 @@
 """What a resume takes for other data, and what for the same."""
 
 import json
+import os
 import shutil
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -15,6 +17,7 @@ from lightning_latents import Join, LatentDataModule, LatentDataset, LatentLoade
 from tests.dataset.helpers import stacked, written
 from tests.formats.arrays_support import arrow_of, tar_of
 from tests.formats.indexed_support import edit_index, write_litdata, write_mds
+from tests.support.ranks import run_ranks
 from tests.support.states import as_version_1, saved
 
 SHARDS = 12
@@ -276,3 +279,56 @@ def test_a_state_of_version_1_may_hold_keys_of_the_users_own(tmp_path):
     folder = stacked(tmp_path, id=np.arange(100))
     state, rest = stop(folder)
     assert resumed(as_version_1(state) | {"my_step": 3}, folder) == rest
+
+
+def check_each(pairs):
+    """Each pair has the sources and the settings of two ranks. Returns what `check_ranks` says of it."""
+    verdicts = []
+    for pair in pairs:
+        sources, settings = pair[int(os.environ["RANK"])]
+        try:
+            loader(sources, **settings).check_ranks()
+        except LatentsError as error:
+            verdicts.append(str(error))
+        else:
+            verdicts.append("same")
+    return verdicts
+
+
+def test_ranks_compare_their_data_as_closely_as_a_resume_does(tmp_path):
+    def fields(name, **changed):
+        arrays = {field: np.arange(5000) for field in ("a", "b", "id", "latent", "z")}
+        return Source(stacked(tmp_path / name, **arrays | changed), layout="stacked")
+
+    def in_buckets(name, buckets):
+        table = written(tmp_path / f"{name}.csv", "bucket\n" + "".join(f"{bucket}\n" for bucket in buckets))
+        return replace(plain, join=Join(table)), {"bucket_by": "bucket"}
+
+    def mixture(*weights):
+        return [replace(source, weight=weight) for source, weight in zip((plain, other), weights, strict=True)], {}
+
+    plain = fields("plain")
+    other = fields("other", latent=-np.arange(5000))
+    buckets = np.arange(5000) % 4
+    traded = buckets.copy()
+    traded[[1001, 1002]] = traded[[1002, 1001]]
+    shards = tmp_path / "shards"
+    shards.mkdir()
+    for shard in range(SHARDS):
+        np.savez(shards / f"part_{shard:03}.npz", **columns(shard_ids(shard)))
+    swapped = shutil.copytree(shards, tmp_path / "swapped")
+    swap(*(swapped / f"part_{shard:03}.npz" for shard in MIDDLE))
+    with_notes = shutil.copytree(plain.path, tmp_path / "with_notes")
+    (with_notes / "README.md").write_text("notes")
+
+    cases = [
+        ("source 0 fingerprint", (plain, {}), (other, {})),
+        ("rows in each bucket", in_buckets("one", buckets), in_buckets("two", traded)),
+        ("order of the shards", (Source(shards, layout="stacked"), {}), (Source(swapped, layout="stacked"), {})),
+        ("source 0 weight", mixture(3, 1), mixture(2, 1)),
+        ("same", mixture(3, 1), mixture(0.75, 0.25)),
+        ("same", (plain, {}), (replace(plain, path=with_notes), {})),
+    ]
+    for verdicts in run_ranks(check_each, 2, [pair for _, *pair in cases], group=True):
+        for (expected, *_), verdict in zip(cases, verdicts, strict=True):
+            assert expected in verdict and (expected == "same") == (verdict == "same")

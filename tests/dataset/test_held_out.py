@@ -14,7 +14,8 @@ from tests.dataset.helpers import stacked
 from tests.support.data import flat, ids
 from tests.support.states import as_version_1, saved
 
-pytestmark = pytest.mark.filterwarnings("error::lightning_latents.LatentsWarning")
+# The shards' numbers leave gaps, so that a shard can come between two others.
+pytestmark = pytest.mark.filterwarnings("error::lightning_latents.LatentsWarning", "ignore:.*has no shard between")
 
 LEAK = "would train on rows that were held out"
 SHARD_ROWS = 100
