@@ -9,7 +9,7 @@ from lightning_latents.config import Choice, Field, Source
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.arrays.blobs import refuse_lfs_pointer
 from lightning_latents.formats.names import format_of, is_series, refuse_mixed_splits, split_name
-from lightning_latents.formats.registry import FILE_FORMATS, FORMATS, ROW_FORMATS
+from lightning_latents.formats.registry import ARRAY_FORMATS, FILE_FORMATS, FORMATS
 from lightning_latents.formats.samples.listing import Walk
 from lightning_latents.formats.samples.naming import in_natural_order
 from lightning_latents.formats.saves import check_indexes, check_shard_counts, without_hugging_face_caches
@@ -109,7 +109,7 @@ def _share_rows(by_format: Mapping[str, Sequence[str]], main: str) -> bool:
     """Whether each file belongs to a row of the main format, as `7.pt` does to `7.npy`."""
     keys = {name.partition(".")[0] for name in by_format[main]}
     all_keys = {name.partition(".")[0] for names in by_format.values() for name in names}
-    return len(keys) > 1 and keys == all_keys and all(format in ROW_FORMATS for format in by_format)
+    return len(keys) > 1 and keys == all_keys and all(format in ARRAY_FORMATS for format in by_format)
 
 
 def _format_by_magic(location: Location, names: Sequence[str]) -> str:

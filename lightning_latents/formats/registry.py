@@ -6,7 +6,8 @@ since some take pyarrow or torch with them. That also lets every format import t
 
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from functools import cache
 from typing import Any
 
 from lightning_latents.formats.base import Layout
@@ -25,15 +26,20 @@ class FileFormat(Format):
 
     opener: str  # ChosenFiles -> Table
     extensions: tuple[str, ...]
+    _: KW_ONLY
     layouts: tuple[Layout, ...] = ("stacked",)
     magic: bytes | None = None  # the first bytes, by which a file with another extension is known
+    is_zip: bool = False  # a file is a zip archive, which can hold a CRC for each member
 
 
 @dataclass(frozen=True)
 class ArrayFormat(FileFormat):
     """A format of named arrays. One of its files can be a shard, a row, or a member of an archive."""
 
+    reader: str  # (Blob, allow_pickle) -> the file's `StoredArray`s by name; a lone one that it does not name is ""
+    _: KW_ONLY
     layouts: tuple[Layout, ...] = ("stacked", "samples")
+    has_one_header: bool = False  # a file's first bytes say where all of its arrays lie
 
 
 @dataclass(frozen=True)
@@ -54,11 +60,11 @@ FORMATS: dict[str, FileFormat | PathFormat] = {
     "latents": PathFormat("latents.table:open_manifest", "latents.finder:find", "latents.finder:refuse_parent"),
     "mds": PathFormat("mds:open_mds", "indexed:indexed_format", "indexed:refuse_parent"),
     "litdata": PathFormat("litdata:open_litdata", "indexed:indexed_format", "indexed:refuse_parent", has_blocks=True),
-    "npy": ArrayFormat(_ARRAYS, ("npy",), magic=b"\x93NUMPY"),
-    "npz": ArrayFormat(_ARRAYS, ("npz",)),
-    "safetensors": ArrayFormat(_ARRAYS, ("safetensors", "sft")),
-    "pt": ArrayFormat(_ARRAYS, ("pt", "pth")),
-    "zip": FileFormat("arrays.opener:open_zips", ("zip",), layouts=("stacked", "samples")),
+    "npy": ArrayFormat(_ARRAYS, ("npy",), "arrays.npy:read_arrays", magic=b"\x93NUMPY", has_one_header=True),
+    "npz": ArrayFormat(_ARRAYS, ("npz",), "arrays.npz:read_arrays", is_zip=True),
+    "safetensors": ArrayFormat(_ARRAYS, ("safetensors", "sft"), "arrays.safetensors:read_arrays", has_one_header=True),
+    "pt": ArrayFormat(_ARRAYS, ("pt", "pth"), "arrays.torch_files:read_arrays", is_zip=True),
+    "zip": FileFormat("arrays.opener:open_zips", ("zip",), layouts=("stacked", "samples"), is_zip=True),
     "tar": FileFormat("samples.opener:open_archives", ("tar", "tgz", "tar.gz"), layouts=("samples",)),
     "parquet": FileFormat("tables.opener:open_columnar", ("parquet", "pq"), magic=b"PAR1"),
     "arrow": FileFormat("tables.opener:open_columnar", ("arrow", "feather"), magic=b"ARROW1"),
@@ -69,9 +75,11 @@ FORMATS: dict[str, FileFormat | PathFormat] = {
 
 FILE_FORMATS = {name: entry for name, entry in FORMATS.items() if isinstance(entry, FileFormat)}
 PATH_FORMATS = {name: entry for name, entry in FORMATS.items() if isinstance(entry, PathFormat)}
-ROW_FORMATS = tuple(name for name, entry in FORMATS.items() if isinstance(entry, ArrayFormat))
+ARRAY_FORMATS = {name: entry for name, entry in FORMATS.items() if isinstance(entry, ArrayFormat)}
+ZIP_FORMATS = {name for name, entry in FILE_FORMATS.items() if entry.is_zip}
 
 
+@cache
 def load(function: str) -> Callable[..., Any]:
     """The function that an entry names."""
     loaded: Callable[..., Any] = pkgutil.resolve_name(f"{__package__}.{function}")

@@ -9,7 +9,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from lightning_latents import Field
+from lightning_latents import Field, LatentsError
 from lightning_latents.formats.arrays import blobs
 from tests.formats.arrays_support import (
     column,
@@ -17,6 +17,7 @@ from tests.formats.arrays_support import (
     encode,
     latent,
     numbers,
+    opened,
     refused,
     tar_of,
     write,
@@ -47,12 +48,47 @@ def test_labels_may_be_vectors(tmp_path):
     assert column(path, "label") == [[0, 0.5], [1, 0.5], [2, 0.5]]
 
 
-@pytest.mark.parametrize(
-    "labels", ["{", '[["0.npy", "cat"]]', '[["0.npy", 1], ["0.npy", 2]]', "[[1, 2]]", '[["0.npy"]]']
-)
+def test_labels_that_are_names_are_not_called_damage(tmp_path):
+    path = write_one(tmp_path, "a.zip", members([0]) | {"dataset.json": '{"labels": [["0.npy", "cat"]]}'})
+    refused(path, r"'dataset\.json' in .*a\.zip gives labels that are not all numbers")
+
+
+@pytest.mark.parametrize("labels", ["{", '[["0.npy", 1], ["0.npy", 2]]', "[[1, 2]]", '[["0.npy"]]'])
 def test_a_bad_dataset_json_is_named(labels, tmp_path):
     path = write_one(tmp_path, "a.zip", members([0]) | {"dataset.json": f'{{"labels": {labels}}}'})
     refused(path, r"'dataset\.json' in .*a\.zip is not a valid")
+
+
+def captioned(rows, **more):
+    roles = [{"latent.npy": latent(i), "txt": f"é{i}", "cls": str(i), "json": json.dumps([i])} | more for i in rows]
+    return {f"{i:05}.{role}": content for i, row in zip(rows, roles, strict=True) for role, content in row.items()}
+
+
+def test_captions_beside_a_dotted_name_in_zips_get_the_fields_that_read_them(tmp_path):
+    folder = write(tmp_path / "data", {"0.zip": captioned([0, 1]), "1.zip": captioned([2])})
+    dataset, (warning,) = opened(folder)
+    assert_same(dataset[2], {"data": latent(2)})
+    assert column(folder, "_key") == ["00000.latent", "00001.latent", "00002.latent"]
+    fields = ["data", "cls", "json", "txt"]
+    assert f"fields={fields}" in warning
+    dataset, warnings = opened(folder, fields=fields)
+    assert not warnings
+    assert_same(list(dataset), [{"data": latent(i), "cls": i, "json": [i], "txt": f"é{i}"} for i in range(3)])
+
+
+def test_members_beside_a_dotted_name_do_not_keep_a_zip_from_opening(tmp_path):
+    named = write_one(tmp_path, "named.zip", captioned([0, 1], cls="cat"))
+    assert column(named, "cls") == ["cat", "cat"]
+    taken = write_one(tmp_path, "taken.zip", {"0.vit.npz": {"cls": latent(7)}, "0.cls": "1"})
+    assert_same(read_all(taken), [{"cls": latent(7)}])
+
+
+def test_a_tar_with_no_arrays_gets_the_fields_that_read_it(tmp_path):
+    path = write_one(tmp_path, "a.tar", {"0.jpg": b"picture"})
+    with pytest.raises(LatentsError, match="fields=") as caught:
+        read_all(path)
+    assert "'jpg'" in str(caught.value) and "pickle" not in str(caught.value)
+    assert column(path, "jpg") == [b"picture"]
 
 
 def test_class_folders_in_a_zip_are_labels(tmp_path):
@@ -121,7 +157,8 @@ def test_a_hard_link_in_a_tar_is_read_and_a_symbolic_one_refused(tmp_path):
 
 def test_a_member_that_some_rows_lack_is_filtered(tmp_path):
     write(tmp_path, {"0.tar": members([0, 1]) | {"1.text.npy": latent(9)}, "1.tar": members([2])})
-    refused(tmp_path, "Only 1 of the 3 rows.*'text'")
+    refused(tmp_path, r"""Only 1 of the 3 rows.*'text': it is absent.*where="size\(text\) > 0""")
+    refused(tmp_path, "absent", fields=["text"])
     assert numbers(tmp_path, fields=["npy"]) == [0, 1, 2]
     assert numbers(tmp_path, fields=["text"], where="size(text) > 0") == [9]
     refused(tmp_path, "'0' in .*0.tar", fields={"text": Field(pad="longest")})
@@ -129,7 +166,7 @@ def test_a_member_that_some_rows_lack_is_filtered(tmp_path):
 
 def test_a_row_of_another_dtype_is_named_and_can_be_left_out(tmp_path):
     path = write_one(tmp_path, "a.tar", members(range(3)) | {"1.npy": latent(1, dtype="int32")})
-    refused(path, r"'1' in .*a\.tar is not float32")
+    refused(path, r"'1' in .*a\.tar\) is not float32")
     assert numbers(path, exclude=["1"]) == [0, 2]
     write_one(tmp_path, "b.tar", {"5.npy": latent(5, dtype="float16")})
     refused(tmp_path, r"float16 in .*b\.tar, but float32 in .*a\.tar")
@@ -170,7 +207,7 @@ BAD = {
     "cut_member.tar": (TAR[:1600], "truncated|unexpected end"),
     "cut_between.tar": (TAR[:2048], "proper end"),
     "header.tar": (TAR[:1024] + b"x" + TAR[1025:], "proper end"),
-    "joined.tar": (TAR + TAR, "proper end"),
+    "joined.tar": (TAR + TAR, "several archives that were joined"),
     "cut.tgz": (tar_of(members(range(3)), "w:gz")[:-20], "not a valid gzip"),
     "gzipped.tar": (tar_of(members(range(3)), "w:gz"), r"\.tar\.gz"),
     "class.tar": (tar_of({"0.cls": "cat"}), "no whole number"),

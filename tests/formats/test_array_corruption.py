@@ -1,17 +1,25 @@
-"""Seeded corruption of arrays, archives, tokens and Arrow columns ends in a `LatentsError` or a clean read."""
+"""Seeded corruption of arrays, archives, tokens and Arrow columns.
 
+A damaged file is refused, or gives its old values. It may give others only if its format's own library reads the same
+from it, or if `verify` finds the damage.
+"""
+
+import io
 import json
 import os
+import tarfile
 import zipfile
-from collections import Counter
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import safetensors.numpy
 
-from lightning_latents import LatentsError
+from lightning_latents import LatentDataset, LatentsError, Source
+from lightning_latents.cli.verify.checks import check_source
 from tests.formats.arrays_support import arrow_of, deflated_npz, encode, latent, latents, write, zip_of
-from tests.formats.indexed_support import pick, read_all
+from tests.formats.indexed_support import assert_same, pick, read_all
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -54,28 +62,88 @@ def corrupt(data, rng):
     return bytes(data)
 
 
-def outcomes(folder, name, original, **options):
-    rng, found = np.random.default_rng(list(name.encode())), Counter()
-    assert read_all(write(folder, {name: original}), **options)
+def load_npy(data):
+    return np.load(io.BytesIO(data)).tolist()
+
+
+def load_tar(path):
+    parsers = {"npy": load_npy, "cls": int, "json": json.loads, "txt": bytes.decode}
+    with tarfile.open(path) as archive:
+        return [[parsers[member.name[2:]](archive.extractfile(member).read())] for member in archive]
+
+
+def load_table(table):
+    table.validate(full=True)
+    return table.flatten().to_pydict().values()
+
+
+# The columns as each format's own library reads them. Zips are not here, since their CRCs show any change.
+LIBRARIES = {
+    ".npy": lambda path: [load_npy(path.read_bytes())],
+    ".safetensors": lambda path: [array.tolist() for array in safetensors.numpy.load_file(path).values()],
+    ".tar": load_tar,
+    ".bin": lambda path: [np.fromfile(path, "<u2", offset=1024).reshape(-1, 4).tolist()],
+    ".parquet": lambda path: load_table(pq.read_table(path)),
+    "a.arrow": lambda path: load_table(pa.ipc.open_file(path).read_all()),
+    "zstd.arrow": lambda path: load_table(pa.ipc.open_file(path).read_all()),
+    "stream.arrow": lambda path: load_table(pa.ipc.open_stream(path).read_all()),
+}
+
+
+def as_text(columns):
+    """Text lets a NaN equal itself. Names are left out, since they can be damaged too."""
+    return sorted(map(repr, columns))
+
+
+def as_plain(value):
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def columns_of(rows):
+    return [[as_plain(row[name]) for row in rows] for name in rows[0]]
+
+
+def check_trials(folder, name, read, **options):
+    """`read` gives the columns of the file `name`, which is damaged in each trial."""
+    path = folder / name
+    original = path.read_bytes()
+    sound = as_text(read())
+    library = next((load for ending, load in LIBRARIES.items() if name.endswith(ending)), None)
+    rng = np.random.default_rng(list(name.encode()))
+    refusals = 0
     for trial in range(TRIALS):
-        os.utime(write(folder, {name: corrupt(original, rng)}) / name, (trial, trial))
+        path.write_bytes(corrupt(original, rng))
+        os.utime(path, (trial, trial))
         try:
-            read_all(folder, **options)
-            found["read"] += 1
+            found = as_text(read())
         except LatentsError as error:
             assert folder.name in str(error)
-            found["refused"] += 1
-    return found
+            refusals += 1
+            continue
+        if found == sound:
+            continue
+        if library:
+            assert found == as_text(library(path)), trial
+        else:
+            assert check_source(Source(folder, **options), allow_nonfinite=True).problems, trial
+    assert refusals
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_corrupt_file_is_refused_or_read(name, tmp_path):
+def test_a_corrupt_file_gives_no_values_but_those_that_it_holds(name, tmp_path):
+    write(tmp_path, {name: FILES[name]})
     block_size = 4 if name.endswith(".bin") else None
-    assert outcomes(tmp_path, name, encode(name, FILES[name]), block_size=block_size)["refused"]
+    check_trials(tmp_path, name, lambda: columns_of(read_all(tmp_path, block_size=block_size)))
 
 
-@pytest.mark.parametrize("name", ["plain.npy", "text.npy", "deflated.npz", "a.safetensors", "a.pt"])
-def test_a_corrupt_file_among_rows_is_refused_or_read(name, tmp_path):
-    original = encode(name, FILES[name])
-    write(tmp_path, {f"0{name}": original})
-    assert outcomes(tmp_path, f"1{name}", original, layout="samples")["refused"]
+@pytest.mark.parametrize("name", ["plain.npy", "text.npy", "stored.npz", "deflated.npz", "a.safetensors", "a.pt"])
+def test_a_corrupt_file_among_rows_gives_no_other_values_and_spoils_no_other_row(name, tmp_path):
+    write(tmp_path, {f"0{name}": FILES[name], f"1{name}": FILES[name]})
+    sound = read_all(tmp_path, layout="samples")[0]
+
+    def read_second_row():
+        dataset = LatentDataset(Source(tmp_path, layout="samples"))
+        assert_same(dataset[0], sound)
+        return [value for (value,) in columns_of([dataset[1]])]
+
+    check_trials(tmp_path, f"1{name}", read_second_row, layout="samples")

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shutil
 import time
 import tracemalloc
 import unicodedata
@@ -199,8 +200,8 @@ def test_a_damaged_listing_is_named_and_a_deleted_one_made_again(tmp_path):
     time.sleep(1.5 * listing._FINE_TICK / 1e9)
     assert numbers(folder, cache_dir=cache) == list(range(12))
     os.truncate(entry := next(path for path in (cache / "listings").iterdir() if not path.suffix), 100)
-    refused(folder, f"{entry.name} is damaged. Delete it", cache_dir=cache)
-    entry.unlink()
+    refused(folder, f"{entry.name} is damaged. Delete the cache folder", cache_dir=cache)
+    shutil.rmtree(cache)
     assert numbers(folder, cache_dir=cache) == list(range(12))
 
 

@@ -196,6 +196,13 @@ def test_the_filler_of_litpkds_files_is_named_with_the_rows_to_exclude(tmp_path)
     assert len(read_all(files, block_size=16, exclude=[])) == 12
 
 
+@pytest.mark.parametrize("dtype", ["uint16", "uint32"])
+def test_an_llmc_header_with_another_magic_number_is_not_read_as_tokens(dtype, tmp_path):
+    header = np.array([123_456_789, 1, 64, *[0] * 253], "<i4")
+    path = write_one(tmp_path, "a.bin", header.tobytes() + TOKENS[:64].astype(dtype).tobytes())
+    assert_same(read_all(path, block_size=16), blocks(TOKENS[:64], dtype))
+
+
 def test_another_programs_index_is_passed_over(tmp_path):
     write(tmp_path, {"a.bin": TOKENS.astype("uint16"), "a.idx": np.arange(9).tobytes()})
     assert_same(read_all(tmp_path, block_size=16), blocks(TOKENS, "uint16"))

@@ -119,7 +119,7 @@ def branching_list(depth):
         ({"x": torch.ones(1).expand(2**20, 2**20)}, "the limit is"),
         ({"a.b": torch.ones(2), "a": {"b": torch.ones(2)}}, "'a.b' twice"),
         (encode("a.pt", torch.ones(99))[:-40], "truncated"),
-        (encode("a.tar", {"pickle": b"x"}), "it starts with"),
+        (encode("a.tar", {"pickle": b"x"}), "is in the format 'tar'"),
     ],
     ids=["deep", "branching", "branching list", "sparse", "expanded", "twice", "cut", "tar"],
 )

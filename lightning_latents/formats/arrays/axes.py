@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.arrays.hints import Arrays
-from lightning_latents.formats.arrays.stacked import StoredArray
+from lightning_latents.formats.arrays.stored import StoredArray
 
 _WAY_OUT = "Save it again with that axis, as `array[None]`, or give a glob or a list of the other files as the path."
 

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from lightning_latents.formats.arrays.stacked import StoredArray
+from lightning_latents.formats.arrays.stored import StoredArray
 from lightning_latents.formats.names import last_part
 
 Arrays = Mapping[str, StoredArray]

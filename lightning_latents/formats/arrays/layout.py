@@ -16,13 +16,12 @@ from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.arrays import hints, zips
 from lightning_latents.formats.arrays.blobs import MOST_FIELDS, Buffered
 from lightning_latents.formats.arrays.hints import FEW, Arrays, are_alike, common_length
-from lightning_latents.formats.arrays.open import npz_array, read_arrays
+from lightning_latents.formats.arrays.mappable import read_arrays
 from lightning_latents.formats.arrays.series import arrange
 from lightning_latents.formats.base import Layout, spread
 from lightning_latents.formats.chosen import ChosenFiles
 from lightning_latents.formats.names import last_part, pattern_of, refuse_mixed_splits, split_name
 from lightning_latents.formats.samples.naming import has_prefixes
-from lightning_latents.formats.samples.values import npz_members
 from lightning_latents.storage.files.location import Location
 
 _Item = TypeVar("_Item")
@@ -267,15 +266,12 @@ def _layout_of_members(format: str, location: Location, name: str, allow_pickle:
         blob = Buffered(file)
         if zips.count_members(blob) > (MOST_FIELDS if format == "npz" else FEW):
             return "samples"
-        if format == "zip" and not all(map(_FIELD_IN_ZIP.fullmatch, zips.read_members(blob))):
+        if format == "zip" and not all(map(_FIELD_IN_ZIP.fullmatch, zips.Archive(blob).members)):
             return "samples"
-        members = npz_members(blob)
-        keys = list(members)
-        chosen = _some(keys, _PROBED_MEMBERS)
-        arrays = {key: npz_array(file, blob, members[key], location.cache, allow_pickle) for key in chosen}
-    else:
-        arrays = read_arrays(format, file, location.cache, allow_pickle)
-        keys = list(arrays)
+    arrays = read_arrays(format, file, location.cache, allow_pickle)
+    keys = list(arrays)
+    if format in ("npz", "zip"):
+        arrays = {key: arrays[key] for key in _some(keys, _PROBED_MEMBERS)}
 
     is_series = len(keys) > 2 and len({pattern_of(f"{key}.npy") for key in keys}) == 1
     if not are_alike(arrays) or not (is_series or len(keys) >= FEW):

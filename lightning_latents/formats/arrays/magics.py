@@ -1,16 +1,19 @@
 """Tell a file's format by its first bytes, to explain why it is not what its name says."""
 
+from lightning_latents.errors import LatentsError
 from lightning_latents.formats.arrays.blobs import Blob
 
 NPY = b"\x93NUMPY"
 ZIP = b"PK\3\4"
 GZIP = b"\x1f\x8b\x08"
-OLD_TORCH = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # after the pickle's protocol, before torch 1.6
 
 COMPRESSIONS = ("gzip", "zstd")
 
 _FORMATS = {NPY: "npy", b"PAR1": "parquet", b"ARROW1": "arrow", GZIP: "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_OLD_TORCH = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # after the pickle's protocol, before torch 1.6
+_PICKLE_STARTS = (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")
 _HEAD_BYTES = 512
+_TAR_MAGIC = slice(257, 262)
 _ZIP_NAME_SIZE = slice(26, 28)
 _ZIP_NAME = 30
 
@@ -26,8 +29,38 @@ def format_by_content(blob: Blob) -> str | None:
         if first_member.endswith((b"/data.pkl", b"/version")):
             return "pt"
         return "npz" if first_member.endswith(b".npy") else "zip"
-    if head.startswith(b"\x80") and OLD_TORCH in head[:32]:
+    if is_old_torch_file(head):
         return "pt"
     if head[8:10] == b'{"' and int.from_bytes(head[:8], "little") < blob.size:
         return "safetensors"
+    if head[_TAR_MAGIC] == b"ustar":
+        return "tar"
     return None
+
+
+def is_old_torch_file(head: bytes) -> bool:
+    return head.startswith(b"\x80") and _OLD_TORCH in head[:32]
+
+
+def is_pickle(blob: Blob) -> bool:
+    """Three bytes are too few to tell a pickle from raw tokens, so `format_by_content` leaves this out."""
+    return blob.read(0, 2) in _PICKLE_STARTS and blob.read(blob.size - 1, 1) == b"."
+
+
+def refuse_other_format(blob: Blob, *expected: str) -> None:
+    """Call this before blaming a file that a parser refuses: it may be a sound file under the wrong name."""
+    found = format_by_content(blob)
+    if found in expected:
+        return
+    if found in COMPRESSIONS:
+        raise LatentsError(f"{blob.label} is compressed with {found}. Decompress it.")
+    if found is not None:
+        raise LatentsError(
+            f"{blob.label} is in the format {found!r}, not {expected[0]!r}. "
+            f"Give it the extension .{found}, and set no other format=."
+        )
+    if is_pickle(blob):
+        raise LatentsError(
+            f"{blob.label} is a plain pickle, not in the format {expected[0]!r}. Whole pickles are not read, since "
+            "they can run code. If you trust it, load it with pickle, and save its arrays with np.save or torch.save."
+        )

@@ -1,47 +1,53 @@
 """NumPy's `.npy` files."""
 
-import ast
 import io
 import json
 import math
-import pickle
 import re
-import warnings
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from typing import Any, BinaryIO
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError
+from lightning_latents.formats.arrays import magics
 from lightning_latents.formats.arrays.blobs import (
-    LARGEST_NPY_HEADER,
     LFS_POINTER,
     Blob,
-    Part,
-    Stream,
-    Value,
+    Converted,
     check_end,
     check_fits_memory,
     is_shape,
     not_valid,
+    outermost,
+    pieces_of,
 )
-from lightning_latents.formats.arrays.magics import format_by_content
-from lightning_latents.formats.arrays.stacked import StoredArray, write_values
+from lightning_latents.formats.arrays.stored import StoredArray
 from lightning_latents.formats.tokens.raw import declaration, likely_dtype
-from lightning_latents.storage.cache.cache import Cache, DerivedFile
-from lightning_latents.storage.files.base import HEAD_BYTES, File
+from lightning_latents.storage.files.base import HEAD_BYTES, File, LocalFile
 from lightning_latents.storage.files.fileset import FileSet
 
-MAGIC = b"\x93NUMPY"
+MAGIC = magics.NPY
+LARGEST_HEADER = 64 * 1024
+
 _FIRST_READ = 512
 _BLOCK_BYTES = 64 * 2**20
+_MOST_STRINGS = 2**32
+_LENGTH_START = 8  # after the magic and the version
+_TEXT_STARTS = {b"\1\0": 10, b"\2\0": 12, b"\3\0": 12}  # by version; the text's length comes just before
 _PYTHON_2_LONG = re.compile(r"(?<=[0-9])L(?=[,)])")
 
 
 @dataclass(frozen=True)
 class Header:
+    """What a `.npy` file says about its array. `length` is the header's own, in bytes."""
+
     length: int
     stored: np.dtype[Any]
     shape: tuple[int, ...]
@@ -49,86 +55,71 @@ class Header:
 
     @cached_property
     def dtype(self) -> str:
-        """In the terms of `StoredArray`. Strings are "text" even where a row holds several."""
+        """In the terms of `StoredArray`."""
         if self.stored.hasobject:
             return "pickle"
         if self.stored.kind in "US":
-            return "text"
-        return self.stored.name if self.stored.name in ITEM_SIZES else f"void{self.stored.itemsize}"
+            return "json" if self.shape else "text"
+        if self.stored.name in ITEM_SIZES:
+            return str(self.stored.name)
+        return f"void{self.stored.itemsize}"
 
     @cached_property
     def end(self) -> int:
-        return self.length + (0 if self.stored.hasobject else math.prod(self.shape) * self.stored.itemsize)
+        """Where the array ends. A pickle's end is not known, so that is where it starts."""
+        if self.stored.hasobject:
+            return self.length
+        return self.length + math.prod(self.shape) * self.stored.itemsize
 
     @cached_property
     def is_plain(self) -> bool:
         """Whether the bytes can be used as they lie."""
         is_ordered = not self.is_fortran or sum(size > 1 for size in self.shape) < 2
-        return is_ordered and self.stored.isnative and self.dtype not in ("pickle", "text")
+        return self.stored.hasobject or (is_ordered and self.stored.isnative and self.stored.kind not in "US")
 
 
-def _header_length(head: bytes) -> int:
-    """From a file's first 12 bytes."""
-    return (
-        10 + int.from_bytes(head[8:10], "little") if head[6:7] == b"\1" else 12 + int.from_bytes(head[8:12], "little")
-    )
+def read_arrays(blob: Blob, allow_pickle: bool) -> dict[str, StoredArray]:
+    try:
+        return {"": read_array(blob)}
+    except LatentsError:
+        if isinstance(blob, File):
+            _refuse_raw_tokens(blob)
+        raise
+
+
+def read_array(blob: Blob) -> StoredArray:
+    header = read_header(blob)
+    if header.is_plain:
+        return StoredArray(blob, header.length, header.dtype, header.shape)
+    if header.stored.kind in "US":
+        converted = Converted(blob.label, None, lambda: [_encode_strings(blob, header)])
+    else:
+        converted = Converted(blob.label, header.end - header.length, partial(_plain_pieces, blob, header))
+    return StoredArray(converted, 0, header.dtype, header.shape)
 
 
 def read_header(blob: Blob) -> Header:
+    """The header, once it is sure that the file's size agrees with it."""
     head = blob.read(0, _FIRST_READ)
+    text_start = _TEXT_STARTS.get(head[len(MAGIC) : _LENGTH_START])
+    if not head.startswith(MAGIC) or text_start is None:
+        magics.refuse_other_format(blob, "npy")
+        raise not_valid(blob, ".npy", f"it starts with {head[:_LENGTH_START]!r}")
+    length = text_start + int.from_bytes(head[_LENGTH_START:text_start], "little")
+    if length > LARGEST_HEADER:
+        raise not_valid(blob, ".npy", f"its header has {length:,} bytes, and the limit is {LARGEST_HEADER:,}")
+    check_end(blob.label, blob.size, length)
     try:
-        if not head.startswith(MAGIC) or head[6:8] not in (b"\1\0", b"\2\0", b"\3\0"):
-            raise ValueError(f"it starts with {head[:8]!r}")
-        length = _header_length(head)
-        if length > LARGEST_NPY_HEADER:
-            raise ValueError(f"its header has {length:,} bytes, and the limit is {LARGEST_NPY_HEADER:,}")
-        check_end(blob.label, blob.size, length)
-        header = _parse(head[:length] if length <= len(head) else blob.read(0, length))
+        header = _parse_header(head[:length] if length <= len(head) else blob.read(0, length))
     except ValueError as error:
         raise not_valid(blob, ".npy", error) from error
     check_end(blob.label, blob.size, header.end)
     if blob.size > header.end and not header.stored.hasobject:
-        raise LatentsError(
-            f"{blob.label} has {blob.size:,} bytes, but its header accounts for {header.end:,}. Either it is damaged, "
-            "or several arrays were appended to it, and all but the first would be lost. Save each in its own file."
-        )
+        raise _bytes_left_over(blob, header)
     return header
 
 
-@lru_cache(maxsize=4096)
-def _parse(data: bytes) -> Header:
-    """NumPy's own header readers do not cover version 3, and let a damaged header raise nearly anything."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            text = data[10:].decode("latin1") if data[6] == 1 else data[12:].decode()
-            values = ast.literal_eval(_PYTHON_2_LONG.sub("", text))
-            dtype = np.lib.format.descr_to_dtype(values["descr"])
-        shape, is_fortran = values["shape"], values["fortran_order"]
-    except Exception as error:
-        raise ValueError(f"its header cannot be parsed ({type(error).__name__})") from error
-    if not isinstance(shape, tuple) or not is_shape(shape) or not isinstance(is_fortran, bool):
-        raise ValueError(f"its header gives the shape {shape!r} and the order {is_fortran!r}")
-    if dtype.shape or not dtype.itemsize or (dtype.kind in "US" and math.prod(max(n, 1) for n in shape) > 2**32):
-        raise ValueError(f"its header gives the dtype {dtype}")
-    return Header(len(data), dtype, shape, is_fortran)
-
-
-def read_value(blob: Blob) -> Value:
-    """A whole file as one value."""
-    header = read_header(blob)
-    if header.dtype == "pickle":
-        return Value("pickle", None, header.length, blob.size - header.length)
-    if header.dtype == "text":
-        text = strings(load(blob, header), blob.label)
-        return (
-            Value.of("json", None, json.dumps(text).encode()) if header.shape else Value.of("text", None, text.encode())
-        )
-    convert = None if header.is_plain else lambda: load(blob, header).tobytes()
-    return Value(header.dtype, header.shape, header.length, header.end - header.length, convert)
-
-
-def load(blob: Blob, header: Header) -> np.ndarray[Any, Any]:
+def load(blob: Blob, header: Header) -> npt.NDArray[Any]:
     """A whole array that is not pickled, little-endian and in C order."""
     check_fits_memory(blob.label, header.end)
     array = np.frombuffer(blob.read(header.length, header.end - header.length), header.stored)
@@ -136,86 +127,93 @@ def load(blob: Blob, header: Header) -> np.ndarray[Any, Any]:
     return array.astype(header.stored.newbyteorder("<"), order="C")
 
 
-def strings(array: np.ndarray[Any, Any], label: str) -> Any:
-    """A string, or nested lists of them."""
+@lru_cache(maxsize=4096)
+def _parse_header(data: bytes) -> Header:
+    """NumPy has no public reader for version 3, and warns of Python 2's `3L`. So it gets each header as version 2."""
+    version = data[len(MAGIC) : _LENGTH_START]
     try:
-        if array.dtype.kind == "S":
-            return np.char.decode(array, "utf-8").tolist()
-        return np.char.decode(np.char.encode(array, "utf-8"), "utf-8").tolist()
-    except (ValueError, SystemError) as error:
-        raise LatentsError(f"{label} holds strings that are not valid text. Save such values as uint8.") from error
+        text = data[_TEXT_STARTS[version] :].decode("utf-8" if version == b"\3\0" else "latin1")
+        plain = _PYTHON_2_LONG.sub("", text).encode("ascii", "backslashreplace")
+        stream = io.BytesIO(len(plain).to_bytes(4, "little") + plain)
+        shape, is_fortran, dtype = np.lib.format.read_array_header_2_0(stream, max_header_size=len(plain))
+    except Exception as error:  # A damaged header can raise nearly anything.
+        raise ValueError(f"its header cannot be parsed ({type(error).__name__})") from error
+    if not is_shape(shape):
+        raise ValueError(f"its header gives the shape {shape!r}")
+    has_too_many_strings = dtype.kind in "US" and math.prod(max(size, 1) for size in shape) > _MOST_STRINGS
+    if dtype.shape or not dtype.itemsize or has_too_many_strings:
+        raise ValueError(f"its header gives the dtype {dtype}")
+    return Header(len(data), dtype, shape, is_fortran)
 
 
-def unpickle(blob: Blob, header: Header, allow_pickle: bool) -> np.ndarray[Any, Any]:
-    if not allow_pickle:
-        raise LatentsError(
-            f"{blob.label} holds pickled objects, and unpickling can run any code. "
-            "Set allow_pickle=True if you trust this file."
+def _bytes_left_over(blob: Blob, header: Header) -> LatentsError:
+    problem = f"{blob.label} has {blob.size:,} bytes, but its header accounts for {header.end:,}"
+    if blob.read(header.end, len(MAGIC)) == MAGIC:
+        return LatentsError(
+            f"{problem}: several arrays were appended to it, and all but the first would be lost. "
+            "Save each in its own file."
         )
-    try:
-        array = pickle.load(io.BufferedReader(Stream(Part(blob.label, blob, header.length, blob.size - header.length))))
-    except Exception as error:
-        raise not_valid(blob, ".npy", f"its objects cannot be unpickled ({error})") from error
-    if not isinstance(array, np.ndarray) or array.shape != header.shape:
-        raise not_valid(blob, ".npy", f"its objects do not have the shape {header.shape}")
-    return array
-
-
-def read_array(file: File, cache: Cache, allow_pickle: bool) -> StoredArray:
-    _refuse_raw_tokens(file)
-    return stored_array(file, 0, file.size, read_header(file), cache, allow_pickle)
+    return LatentsError(f"{problem}, and the rest would be lost. Restore it, or save it again with np.save.")
 
 
 def _refuse_raw_tokens(file: File) -> None:
     """OLMo and Dolma give the extension .npy to tokens with no header."""
     head = file.read(0, HEAD_BYTES)
     has_header = MAGIC.startswith(head[: len(MAGIC)]) or b"'fortran_order'" in head
-    if has_header or head.startswith(LFS_POINTER) or format_by_content(file):
+    if has_header or head.startswith(LFS_POINTER) or magics.format_by_content(file) or magics.is_pickle(file):
         return
     raise LatentsError(
         f"{file.label} starts with {head[:8]!r} and not with NumPy's header, so nothing records its dtype or shape. "
         'If it holds raw tokens, as the files of OLMo and Dolma do, give the file or a glob such as "*.npy" as the '
         'path, and set format="tokens", block_size, and the dtype that they were written in: they look like '
         f"{declaration(likely_dtype(head))}. Otherwise copy it again, or save it with np.save."
-    )
+    ) from None
 
 
-def stored_array(file: File, start: int, size: int, header: Header, cache: Cache, allow_pickle: bool) -> StoredArray:
-    """The `.npy` that lies in a part of a file. What cannot be mapped is converted when it is first read."""
-    if header.is_plain or not header.shape:
-        return StoredArray(file, start + header.length, header.dtype, header.shape)
-    if header.dtype in ("pickle", "text"):
-        dtype = "json" if header.dtype == "text" and len(header.shape) > 1 else header.dtype
-        convert = partial(_write_rows, start, size, header, allow_pickle)
-        return StoredArray(DerivedFile(file, cache, f"npy-rows-{start}", convert), 0, dtype, header.shape)
-    convert = partial(_write_plain, start + header.length, header)
-    plain = DerivedFile(file, cache, f"npy-plain-{start}", convert, header.end - header.length)
-    return StoredArray(plain, 0, header.dtype, header.shape)
+def _encode_strings(blob: Blob, header: Header) -> bytes:
+    """A lone string as UTF-8, and an array of them as JSON."""
+    array = load(blob, header)
+    try:
+        if array.dtype.kind == "U":
+            array = np.char.encode(array, "utf-8")
+        strings = np.char.decode(array, "utf-8").tolist()
+    except (ValueError, SystemError) as error:
+        raise LatentsError(f"{blob.label} holds strings that are not valid text. Save such values as uint8.") from error
+    text = json.dumps(strings) if header.shape else str(strings)
+    return text.encode()
 
 
-def _write_rows(start: int, size: int, header: Header, allow_pickle: bool, file: File, stream: BinaryIO) -> None:
-    blob = Part(file.label, file, start, size)
-    if header.dtype == "pickle":
-        rows = unpickle(blob, header, allow_pickle).tolist()
-        write_values([pickle.dumps(row) for row in rows], stream)
-    else:
-        rows = strings(load(blob, header), file.label)
-        write_values([(row if isinstance(row, str) else json.dumps(row)).encode() for row in rows], stream)
-
-
-def _write_plain(start: int, header: Header, file: File, stream: BinaryIO) -> None:
-    """A block of rows at a time, so that the array need not fit in memory."""
-    count, *shape = header.shape
-    elements, size = math.prod(shape), header.stored.itemsize
-    if not elements:
+def _plain_pieces(blob: Blob, header: Header) -> Iterator[bytes]:
+    """The array, little-endian and in C order. It need not fit in memory."""
+    if header.end - header.length <= _BLOCK_BYTES or not header.shape:
+        yield load(blob, header).tobytes()
         return
-    files, step = FileSet([file]), max(_BLOCK_BYTES // (elements * size), 1)
+    file, start = outermost(blob)
+    if isinstance(file, File):
+        yield from _plain_blocks(file, start + header.length, header)
+        return
+    # A compressed member can only be read from start to end, and a row in Fortran order lies all over it.
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "inflated.npy")
+        with path.open("wb") as stream:
+            stream.writelines(pieces_of(blob))
+        yield from _plain_blocks(LocalFile(str(path), path.stat()), header.length, header)
+
+
+def _plain_blocks(file: File, start: int, header: Header) -> Iterator[bytes]:
+    """A block of rows at a time. `start` is where the array's bytes lie in the file."""
+    count, *row_shape = header.shape
+    row_elements = math.prod(row_shape)
+    item_size = header.stored.itemsize
+    row_size = row_elements * item_size
+    files = FileSet([file])
+    step = max(_BLOCK_BYTES // row_size, 1)
     for first in range(0, count, step):
         rows = min(step, count - first)
         if header.is_fortran:
-            offsets = start + (np.arange(elements) * count + first) * size
-            columns = files.spans(np.zeros_like(offsets), offsets, rows * size).gather(rows * size)
-            block = columns.view(header.stored).reshape(*shape[::-1], rows).T
+            offsets = start + (np.arange(row_elements) * count + first) * item_size
+            columns = files.spans(np.zeros_like(offsets), offsets, rows * item_size).gather(rows * item_size)
+            block = columns.view(header.stored).reshape(*row_shape[::-1], rows).T
         else:
-            block = np.frombuffer(file.read(start + first * elements * size, rows * elements * size), header.stored)
-        stream.write(block.astype(header.stored.newbyteorder("<"), order="C").tobytes())
+            block = np.frombuffer(file.read(start + first * row_size, rows * row_size), header.stored)
+        yield block.astype(header.stored.newbyteorder("<"), order="C").tobytes()

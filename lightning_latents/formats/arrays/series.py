@@ -26,7 +26,8 @@ def arrange(location: Location, names: Sequence[str]) -> list[dict[str, str]]:
         series.setdefault(pattern_of(name), []).append(name)
     lone = [files[0] for files in series.values() if len(files) == 1]
     numbered = [_numbered(files) for files in series.values() if len(files) > 1]
-    if not numbered or (lone and not any(_SHARD_NUMBER.search(split_name(name)[0]) for name in names)):
+    names_shards = any(_SHARD_NUMBER.search(split_name(name)[0]) for name in names)
+    if not numbered or (lone and not names_shards):
         return [_fields_of_one_shard(location, names)]
 
     template, first = max(numbered, key=lambda found: len(found[1]))
@@ -37,7 +38,8 @@ def arrange(location: Location, names: Sequence[str]) -> list[dict[str, str]]:
             "file is a row."
         )
     for other, files in numbered:
-        if odd := [name for number, name in (first | files).items() if (number in first) != (number in files)]:
+        odd = [name for number, name in (first | files).items() if (number in first) != (number in files)]
+        if odd:
             raise LatentsError(
                 f"The series {template!r} and {other!r} in {location.label} do not pair up: {examples(odd, 3)} "
                 'have no partner. Restore those, choose files with a glob, or set layout="samples" if each is a row.'
@@ -51,19 +53,23 @@ def _numbered(names: Sequence[str]) -> tuple[str, dict[tuple[int, ...], str]]:
     pieces = [NUMBER.split(split_name(name)[0]) for name in names]
     if len(set(map(len, pieces))) > 1:
         raise LatentsError(f"{examples(names, 3)} do not form one series. Rename those that have '#' in their name.")
-    varying = [at for at in range(1, len(pieces[0]), 2) if any(own[at] != pieces[0][at] for own in pieces)]
+    first = pieces[0]
+    number_places = range(1, len(first), 2)
+    varying = [at for at in number_places if any(own[at] != first[at] for own in pieces)]
     files: dict[tuple[int, ...], str] = {}
     for own, name in zip(pieces, names, strict=True):
-        if (number := tuple(int(own[at]) for at in varying)) in files:
+        number = tuple(int(own[at]) for at in varying)
+        if number in files:
             raise LatentsError(f"{files[number]!r} and {name!r} have the same number. Remove or rename one.")
         files[number] = name
-    return "".join("#" if at in varying else piece for at, piece in enumerate(pieces[0])), files
+    return "".join("#" if at in varying else piece for at, piece in enumerate(first)), files
 
 
 def _fields_of_one_shard(location: Location, names: Sequence[str]) -> dict[str, str]:
     """`x_0.npy` and `y_0.npy` are `x` and `y`, as they would be with more shards."""
     stems = [split_name(name)[0] for name in names]
-    numbers = {match[0] if (match := _LAST_NUMBER.search(stem)) else "" for stem in stems}
+    matches = map(_LAST_NUMBER.search, stems)
+    numbers = {match[0] if match else "" for match in matches}
     if len(numbers) == 1 and not numbers.pop().strip("0"):
         stems = [_LAST_NUMBER.sub("#", stem) for stem in stems]
     return dict(zip(_field_names(location, stems), names, strict=True))

@@ -1,172 +1,198 @@
-"""Zip archives, which `.npz` and `.pt` files are too.
+"""Zip archives, which `.npz` and `.pt` files are too. `zipfile` reads the directory, inflates and compares CRCs.
 
-`zipfile` does not tell where a member's bytes lie, and takes longer to open a small archive than we take for a row.
+Two things are read here, because `zipfile` does not tell them: where a member's bytes lie, and what the archive's end
+says. The latter gives the number of members without reading a directory of a million.
 """
 
+import io
 import struct
+import zipfile
 import zlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import partial
 
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.arrays.blobs import LONGEST_NAME, Blob, Part, check_fits_memory, member_label, not_valid
+from lightning_latents.formats.arrays import magics
+from lightning_latents.formats.arrays.blobs import (
+    LONGEST_NAME,
+    Blob,
+    Buffered,
+    Converted,
+    Memory,
+    Part,
+    Stream,
+    member_label,
+    not_valid,
+)
 
-MAGIC = b"PK\3\4"
 LARGEST_DIRECTORY = 2**31
 
-_END = struct.Struct("<4s6xHIIH")
-_END_64 = struct.Struct("<4s28xQQQ")
-_ENTRY = struct.Struct("<4s4xHH4xIIIHHH8xI")
-_LOCAL = struct.Struct("<4s22xHH")
+_END = struct.Struct("<10xHII2x")  # the number of entries, and the directory's size and start
+_END_64 = struct.Struct("<32xQQQ")  # the same; it comes before a locator, which comes before `_END`
+_END_MAGIC = b"PK\5\6"
+_LOCATOR_MAGIC = b"PK\6\7"
 _LOCATOR_SIZE = 20
 _LONGEST_COMMENT = 0xFFFF
-_IN_EXTRA = 0xFFFFFFFF
-_STORED, _DEFLATED = 0, 8
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # the magic, and the sizes of the name and the extra field
+_ENCRYPTED_FLAG = 0x1
+_UTF8_FLAG = 0x800
 _BEST_RATIO = 1032  # of the deflate format
-_FIRST_PIECE, _LARGEST_PIECE = 4096, 2**22
+_FIRST_PIECE = 4096
+_LARGEST_PIECE = 2**22
+
+# What `zipfile` raises for bytes that make no sense.
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError, OverflowError, RuntimeError)
 
 
-class Member(NamedTuple):
-    name: str
-    header: int
-    packed_size: int
-    size: int
-    crc: int
-    is_deflated: bool
+class Archive:
+    """An open zip. `members` has its files by name, in stored order."""
+
+    def __init__(self, blob: Blob) -> None:
+        self.blob = blob if isinstance(blob, Memory | Buffered) else Buffered(blob)
+        count, directory_start = _read_end(self.blob)
+        try:
+            self._zip = zipfile.ZipFile(io.BytesIO(blob.data) if isinstance(blob, Memory) else Stream(self.blob))
+        except _ZIP_ERRORS as error:
+            raise not_valid(blob, "zip", error) from error
+        entries = self._zip.infolist()
+        # Some writers let the count wrap around.
+        if (count - len(entries)) % 2**16 or sum(entry.compress_size for entry in entries) > directory_start:
+            raise not_valid(blob, "zip", "its directory disagrees with its size")
+        self.members: dict[str, zipfile.ZipInfo] = {}
+        for entry in entries:
+            name = _name_of(entry)
+            self._check_entry(name, entry)
+            if not name.endswith("/"):
+                self.members[name] = entry
+
+    @property
+    def has_crcs(self) -> bool:
+        """`torch.save` can be told to write zeros in their place."""
+        return any(entry.CRC for entry in self.members.values())
+
+    def is_compressed(self, name: str) -> bool:
+        return self.members[name].compress_type != zipfile.ZIP_STORED
+
+    def open(self, name: str) -> Blob:
+        """A member: a `Part` of the archive, unless it is compressed."""
+        entry = self.members[name]
+        label = member_label(self.blob, name)
+        if self.is_compressed(name):
+            return Converted(label, entry.file_size, partial(self._read_pieces, name))
+        return Part(label, self.blob, self._find_bytes(name), entry.file_size)
+
+    def compare_crc(self, name: str) -> None:
+        """Read a member, and raise if it does not have its CRC."""
+        for _ in self._read_pieces(name):
+            pass
+
+    def _check_entry(self, name: str, entry: zipfile.ZipInfo) -> None:
+        if len(name) > LONGEST_NAME:
+            raise not_valid(self.blob, "zip", "its directory is damaged")
+        if name in self.members:
+            raise LatentsError(
+                f"{self.blob.label} holds {name!r} twice, and either could be meant. Write it again with one of them."
+            )
+        if entry.flag_bits & _ENCRYPTED_FLAG or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise LatentsError(
+                f"{member_label(self.blob, name)} is encrypted, or compressed by another method than deflate. "
+                'Unpack the archive, and give the folder as the path, with layout="samples" if each file is a row.'
+            )
+        if entry.compress_type == zipfile.ZIP_DEFLATED:
+            is_plausible = entry.file_size <= _BEST_RATIO * entry.compress_size
+        else:
+            is_plausible = entry.file_size == entry.compress_size
+        if not is_plausible:
+            claim = f"{name!r} claims to hold {entry.file_size:,} bytes in {entry.compress_size:,}"
+            raise not_valid(self.blob, "zip", claim)
+
+    def _find_bytes(self, name: str) -> int:
+        """Where a member's bytes start: after a header of its own, whose size the directory does not give."""
+        entry = self.members[name]
+        name_start = entry.header_offset + _LOCAL_HEADER.size
+        if name_start <= self.blob.size:
+            magic, name_size, extra_size = _LOCAL_HEADER.unpack(self.blob.read(entry.header_offset, _LOCAL_HEADER.size))
+            start = name_start + name_size + extra_size
+            fits = start + entry.compress_size <= self.blob.size
+            if magic == magics.ZIP and fits and _decode_name(self.blob.read(name_start, name_size)) == name:
+                return int(start)
+        raise not_valid(self.blob, "zip", f"{name!r} is not at byte {entry.header_offset:,}, as its directory says")
+
+    def _read_pieces(self, name: str) -> Iterator[bytes]:
+        """A member's content. The last piece comes only after the CRC of all has been compared."""
+        entry = self.members[name]
+        left = entry.file_size
+        piece_size = _FIRST_PIECE
+        try:
+            with self._zip.open(entry) as member:
+                while left:
+                    piece = member.read(piece_size)
+                    if not piece:
+                        raise EOFError
+                    left -= len(piece)
+                    piece_size = min(8 * piece_size, _LARGEST_PIECE)
+                    yield piece
+        except _ZIP_ERRORS as error:
+            raise LatentsError(
+                f"{member_label(self.blob, name)} is damaged: it does not give the {entry.file_size:,} bytes with the "
+                f"checksum (CRC-32) {entry.CRC:08x} that the archive records. Restore the archive, or write it again."
+            ) from error
 
 
 def count_members(blob: Blob) -> int:
     """From the archive's end alone. Folders count too."""
-    return _find_directory(blob)[0]
+    return _read_end(blob)[0]
 
 
-def read_members(blob: Blob) -> dict[str, Member]:
-    """The files of an archive, in stored order."""
-    count, start, size = _find_directory(blob)
-    directory, at, packed, members = blob.read(start, size), 0, 0, {}
+def has_crcs(blob: Blob) -> bool:
+    """Whether a `.npz`, `.zip` or `.pt` file has CRCs to compare. True if it does not open: comparing says why."""
     try:
-        while at < size:
-            member, at = _entry(directory, at)
-            count, packed = count - 1, packed + member.packed_size
-            if member.name in members:
-                raise ValueError(f"it holds {member.name!r} twice")
-            if not member.name.endswith("/"):
-                members[member.name] = member
-        # Some writers let the count wrap around.
-        if count % 2**16 or at != size or packed > start:
-            raise ValueError("its directory disagrees with its size")
-    except (ValueError, struct.error) as error:
-        raise not_valid(blob, "zip", error) from error
-    return members
+        return not magics.is_old_torch_file(blob.read(0, 32)) and Archive(blob).has_crcs
+    except LatentsError:
+        return True
 
 
-def packed_part(blob: Blob, member: Member) -> Part:
-    head = blob.read(member.header, _LOCAL.size) if member.header < blob.size else b""
-    magic, name_size, extra_size = _LOCAL.unpack(head.ljust(_LOCAL.size))
-    start = member.header + _LOCAL.size + name_size + extra_size
-    if (
-        magic != MAGIC
-        or start + member.packed_size > blob.size
-        or _name(blob.read(member.header + _LOCAL.size, name_size)) != member.name
-    ):
-        raise not_valid(blob, "zip", f"{member.name!r} is not at byte {member.header:,}, where its directory puts it")
-    return Part(member_label(blob, member.name), blob, start, member.packed_size)
+def compare_crcs(blob: Blob) -> None:
+    """Read every member of an archive, and raise for the first that does not have its CRC."""
+    archive = Archive(blob)
+    for name in archive.members:
+        archive.compare_crc(name)
 
 
-def open_member(blob: Blob, member: Member) -> Blob:
-    """A `Part` of the blob, unless the member is compressed."""
-    part = packed_part(blob, member)
-    return Inflated(part, member) if member.is_deflated else part
-
-
-class Inflated:
-    """A compressed member. It is inflated as far as it is read, so looking at a header is cheap."""
-
-    def __init__(self, packed: Blob, member: Member) -> None:
-        self.label, self.size = packed.label, member.size
-        self._packed, self._member = packed, member
-        self._pieces, self._data = inflate(packed, member), bytearray()
-
-    def read(self, offset: int, size: int) -> bytes:
-        end = min(offset + size, self.size)
-        check_fits_memory(self.label, end)
-        try:
-            while len(self._data) < end:
-                self._data += next(self._pieces)
-        except LatentsError:
-            # A generator that has raised is spent, and the next read must raise too.
-            self._pieces, self._data = inflate(self._packed, self._member), bytearray()
-            raise
-        return bytes(memoryview(self._data)[offset:end])
-
-
-def inflate(packed: Blob, member: Member) -> Iterator[bytes]:
-    """The member in pieces. The last comes only after the checksum of all has been compared."""
-    inflater, at, left, crc, most = zlib.decompressobj(-zlib.MAX_WBITS), 0, member.size, 0, _FIRST_PIECE
-    problem = f"it does not inflate to its {member.size:,} bytes and their checksum"
-    try:
-        while left:
-            if not (data := inflater.unconsumed_tail):
-                data = packed.read(at, most)
-                at += len(data)
-            piece = inflater.decompress(data, min(most, left))
-            left, crc, most = left - len(piece), zlib.crc32(piece, crc), min(8 * most, _LARGEST_PIECE)
-            if (not piece and (not data or inflater.eof)) or (not left and crc != member.crc):
-                raise zlib.error(problem)
-            yield piece
-    except zlib.error as error:
-        raise LatentsError(f"{packed.label} is damaged: {problem}. Restore the archive, or write it again.") from error
-
-
-def _find_directory(blob: Blob) -> tuple[int, int, int]:
-    """The number of entries, and where they start, and their size."""
-    for most in (_END.size, _END.size + _LONGEST_COMMENT):
-        first = max(blob.size - most - _LOCATOR_SIZE - _END_64.size, 0)
-        tail = blob.read(first, blob.size - first)
-        if (at := tail.rfind(b"PK\5\6", 0, max(len(tail) - _END.size + 4, 0))) >= 0:
+def _read_end(blob: Blob) -> tuple[int, int]:
+    """The number of entries in the directory, and where it starts."""
+    for comment_size in (0, _LONGEST_COMMENT):
+        tail_start = max(blob.size - comment_size - _END.size - _LOCATOR_SIZE - _END_64.size, 0)
+        tail = blob.read(tail_start, blob.size - tail_start)
+        at = tail.rfind(_END_MAGIC, 0, max(len(tail) - _END.size + len(_END_MAGIC), 0))
+        if at >= 0:
             break
     else:
+        magics.refuse_other_format(blob, "zip", "npz", "pt")
         raise not_valid(blob, "zip", "it has no directory at its end, so it may be truncated")
-    _, count, size, start, _ = _END.unpack_from(tail, at)
-    if at >= _LOCATOR_SIZE + _END_64.size and tail.startswith(b"PK\6\7", at - _LOCATOR_SIZE):
+    count, size, start = _END.unpack_from(tail, at)
+    if at >= _LOCATOR_SIZE + _END_64.size and tail.startswith(_LOCATOR_MAGIC, at - _LOCATOR_SIZE):
         at -= _LOCATOR_SIZE + _END_64.size
-        _, count, size, start = _END_64.unpack_from(tail, at)
-    if start + size != first + at:
-        raise not_valid(blob, "zip", f"its directory ends at byte {start + size:,}, and should at {first + at:,}")
+        count, size, start = _END_64.unpack_from(tail, at)
+    # Of archives that were joined, `zipfile` would read the last without a word.
+    if start + size != tail_start + at:
+        raise not_valid(blob, "zip", f"its directory ends at byte {start + size:,}, and should at {tail_start + at:,}")
     if size > LARGEST_DIRECTORY:
         raise not_valid(blob, "zip", f"its directory has {size:,} bytes, and the limit is {LARGEST_DIRECTORY:,}")
-    return count, start, size
+    return count, start
 
 
-def _entry(directory: bytes, at: int) -> tuple[Member, int]:
-    magic, flags, method, crc, packed_size, size, name_size, extra_size, comment_size, header = _ENTRY.unpack_from(
-        directory, at
-    )
-    if magic != b"PK\1\2" or name_size > LONGEST_NAME:
-        raise ValueError("its directory is damaged")
-    extra = at + _ENTRY.size + name_size
-    name = _name(directory[at + _ENTRY.size : extra])
-    if _IN_EXTRA in (size, packed_size, header):
-        size, packed_size, header = _widen(directory[extra : extra + extra_size], size, packed_size, header)
-    if flags & 1 or method not in (_STORED, _DEFLATED):
-        raise ValueError(f"{name!r} is encrypted, or compressed by another method than deflate")
-    if size > _BEST_RATIO * packed_size if method == _DEFLATED else size != packed_size:
-        raise ValueError(f"{name!r} claims to hold {size:,} bytes in {packed_size:,}")
-    return Member(name, header, packed_size, size, crc, method == _DEFLATED), extra + extra_size + comment_size
+def _name_of(entry: zipfile.ZipInfo) -> str:
+    name = entry.orig_filename
+    if name.isascii() or entry.flag_bits & _UTF8_FLAG:
+        return name.replace("\\", "/")
+    return _decode_name(name.encode("cp437"))
 
 
-def _widen(extra: bytes, *values: int) -> list[int]:
-    """Values beyond 32 bits lie in the extra field with the tag 1."""
-    at = 0
-    while (found := struct.unpack_from("<HH", extra, at))[0] != 1:
-        at += 4 + found[1]
-    wide = list(struct.unpack_from(f"<{values.count(_IN_EXTRA)}Q", extra, at + 4))
-    return [wide.pop(0) if value == _IN_EXTRA else value for value in values]
-
-
-def _name(stored: bytes) -> str:
+def _decode_name(stored: bytes) -> str:
     """Many writers use UTF-8 without setting its flag, and some use Windows' separator."""
     try:
-        return stored.decode().replace("\\", "/")
+        name = stored.decode()
     except UnicodeDecodeError:
-        return stored.decode("cp437").replace("\\", "/")
+        name = stored.decode("cp437")
+    return name.replace("\\", "/")

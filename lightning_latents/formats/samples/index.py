@@ -1,138 +1,167 @@
-"""The cached index of a folder or an archive: for each column its records, then a JSON footer that describes them."""
+"""The index of a folder or an archive: a derived file with a line for each row.
+
+A column either holds its values, such as the rows' keys, or points to them. It then has a *pointer* for each row: the
+value's home, its offset and size there, and its shape filled up with -1.
+"""
 
 import hashlib
-import json
-import posixpath
+from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.arrays.blobs import Blob, check_fits_memory, not_valid
-from lightning_latents.formats.names import split_name
-from lightning_latents.formats.records import HEAD, HERE, RecordList
-from lightning_latents.formats.samples.naming import as_key
+from lightning_latents.arrays import Ints
+from lightning_latents.errors import LatentsError
+from lightning_latents.formats.arrays.blobs import Blob
+from lightning_latents.formats.base import Cells
+from lightning_latents.formats.derived import ColumnFile, ColumnWriter, byte_strings, split_bytes, write_columns
+from lightning_latents.formats.samples.labels import read_labels
 from lightning_latents.storage.files.base import File
+from lightning_latents.storage.memory.spans import Spans
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-VERSION = 1  # of this file's layout, and of the rules that fill it
-KEY, FOLDER, FOLDER_INDEX, LABEL = "_key", "_folder", "_folder_index", "label"
+VERSION = 2  # of this file's layout, and of the rules that fill it
+
+KEY = "_key"
+FOLDER = "_folder"
+FOLDER_INDEX = "_folder_index"
+LABEL = "label"
 FROM_NAMES = (KEY, FOLDER, FOLDER_INDEX)
+
+# The homes of a value: nowhere, the user's archive, the archive's converted values, and nowhere that it can be read.
+ABSENT, IN_ARCHIVE, CONVERTED, OTHER_DTYPE = range(4)
+SHAPE_START = 3  # in a pointer
 
 
 @dataclass(frozen=True, slots=True)
 class Column:
+    """What one column of an index has."""
+
     dtype: str
     shape: tuple[int, ...] | None  # where all rows that have the value agree on it
-    start: int
-    rank: int
     count: int  # of the rows that have the value
+    pointer_size: int | None = None  # in numbers; None if the index holds the values
+    other_dtypes: int = 0  # the number of rows whose value is not of `dtype`
+
+    def held_cells(self, spans: Spans) -> Cells:
+        """Of values that the index holds."""
+        shape = self.shape or ()
+        shapes = np.broadcast_to(np.array(shape, np.int64), (len(spans), len(shape)))
+        if self.shape is None or spans.sizes.all():
+            return Cells(spans, shapes)
+        return Cells(spans, shapes, spans.sizes == 0)
 
 
 @dataclass(frozen=True)
 class Index:
-    file: File
-    rows: int
+    """An index, open for reading. `facts` has what its writer noted about all rows."""
+
+    stored: ColumnFile
     columns: dict[str, Column]
     facts: dict[str, Any]
 
     @classmethod
     def read(cls, file: File) -> "Index":
-        size = int.from_bytes(file.read(max(file.size - 8, 0), 8), "little")
-        try:
-            footer = json.loads(file.read(max(file.size - 8 - size, 0), size))
-            columns = {
-                name: Column(dtype, None if shape is None else tuple(shape), *rest)
-                for name, (dtype, shape, *rest) in footer["columns"].items()
-            }
-            return cls(file, footer["rows"], columns, footer["facts"])
-        except (ValueError, LookupError, TypeError) as error:
-            raise LatentsError(f"The cached index {file.label} is damaged. Delete it, and run again.") from error
+        stored = ColumnFile(file)
+        columns = {}
+        for name, (dtype, shape, *counts) in stored.metadata["columns"].items():
+            columns[name] = Column(dtype, None if shape is None else tuple(shape), *counts)
+        return cls(stored, columns, stored.metadata["facts"])
+
+    @property
+    def file(self) -> File:
+        return self.stored.file
+
+    @property
+    def rows(self) -> int:
+        return self.stored.rows
 
     def keys(self) -> "pa.Array":
         import pyarrow as pa
 
-        start = self.columns[KEY].start
-        sizes = np.frombuffer(self.file.read(start, self.rows * HEAD * 8), "<i8")[2::HEAD]
-        offsets = np.append(0, np.cumsum(sizes))
-        text = self.file.read(start - int(offsets[-1]), int(offsets[-1]))
-        return pa.LargeStringArray.from_buffers(self.rows, pa.py_buffer(offsets), pa.py_buffer(text))
+        return self.stored.column(KEY).chunk(0).view(pa.large_string())
+
+    def held_cells(self, name: str, rows: Ints) -> Cells:
+        return self.columns[name].held_cells(self.stored.spans(name, rows))
+
+
+class Pointers:
+    """One field's pointers, as they are gathered. The first value gives the dtype. A row not added is absent."""
+
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype
+        self._numbers = array("q")  # for each value: its row, home, offset and size, and the number of its shape
+        self._shapes: dict[tuple[int, ...], int] = {}
+
+    def add(self, row: int, home: int, offset: int, size: int, shape: tuple[int, ...] | None) -> None:
+        shape_number = self._shapes.setdefault(shape or (), len(self._shapes))
+        self._numbers.extend((row, home, offset, size, shape_number))
+
+    def finish(self, rows: int) -> tuple[Column, Ints]:
+        """The column's description, and its pointers as a matrix."""
+        rank = max(map(len, self._shapes))
+        shapes = np.array([shape + (-1,) * (rank - len(shape)) for shape in self._shapes], np.int64)
+        given = np.array(self._numbers, np.int64).reshape(-1, SHAPE_START + 2)
+        pointers = np.full((rows, SHAPE_START + rank), -1, np.int64)
+        pointers[:, :SHAPE_START] = ABSENT, 0, 0
+        pointers[given[:, 0], :SHAPE_START] = given[:, 1:-1]
+        pointers[given[:, 0], SHAPE_START:] = shapes[given[:, -1]]
+        shape = next(iter(self._shapes)) if len(self._shapes) == 1 else None
+        other_dtypes = int(np.count_nonzero(pointers[:, 0] == OTHER_DTYPE))
+        return Column(self.dtype, shape, len(given), SHAPE_START + rank, other_dtypes), pointers
 
 
 class IndexWriter:
+    """Gathers the columns of an index. `finish` writes it."""
+
     def __init__(self, stream: BinaryIO, keys: Sequence[str]) -> None:
-        self._stream, self._keys = stream, keys
-        self._columns: dict[str, list[Any]] = {}
+        self._stream = stream
+        self._keys = keys
+        self._columns: dict[str, Column] = {}
+        self._contents: dict[str, Any] = {}
         encoded = [key.encode() for key in keys]
         self._key_digest = hashlib.sha256(b"\0".join(encoded)).hexdigest()
         self.hold(KEY, "text", None, encoded)
 
     def hold(self, name: str, dtype: str, shape: tuple[int, ...] | None, values: Sequence[bytes]) -> None:
-        """A column whose values lie in the index, just before its records."""
-        sizes = np.fromiter(map(len, values), np.int64, len(values))
-        records = np.empty((len(values), HEAD + len(shape or ())), "<i8")
-        records[:, 0], records[:, 1], records[:, 2] = HERE, self._stream.tell() + np.cumsum(sizes) - sizes, sizes
-        records[:, HEAD:] = shape or ()
-        self._stream.write(b"".join(values))
-        self._columns[name] = [dtype, shape, self._stream.tell(), len(shape or ()), int(np.count_nonzero(sizes))]
-        self._stream.write(records.tobytes())
+        """Add a column whose values lie in the index. A row that lacks the value has no bytes."""
+        self._columns[name] = Column(dtype, shape, sum(map(bool, values)))
+        self._contents[name] = byte_strings(values)
 
-    def point(self, name: str, dtype: str, records: RecordList) -> None:
-        """A column whose values lie elsewhere."""
-        start, shapes = self._stream.tell(), records.shapes
-        rank = records.write(self._stream, len(self._keys))
-        self._columns[name] = [dtype, shapes[0] if len(shapes) == 1 else None, start, rank, records.count]
+    def point(self, name: str, pointers: Pointers) -> None:
+        """Add a column whose values lie elsewhere."""
+        self._columns[name], self._contents[name] = pointers.finish(len(self._keys))
 
     def hold_folders(self, root: str) -> None:
-        """The first folder below `root` in each key, and its number as in torchvision's `ImageFolder`."""
-        if any("/" in key[len(root) :] for key in self._keys):
-            folders = [key[len(root) : max(key.find("/", len(root)), 0)] for key in self._keys]
-            numbers = {name: number.to_bytes(8, "little") for number, name in enumerate(sorted(set(folders) - {""}))}
-            self.hold(FOLDER, "text", None, [name.encode() for name in folders])
-            self.hold(FOLDER_INDEX, "int64", (), [numbers.get(name, b"") for name in folders])
+        """Add the first folder below `root` in each key, and its number as in torchvision's `ImageFolder`."""
+        splits = (key[len(root) :].partition("/") for key in self._keys)
+        folders = [folder if slash else None for folder, slash, _ in splits]
+        if all(folder is None for folder in folders):
+            return
+        names = sorted(set(filter(None, folders)))
+        numbers = {name: number.to_bytes(8, "little") for number, name in enumerate(names)}
+        self.hold(FOLDER, "text", None, [(folder or "").encode() for folder in folders])
+        self.hold(FOLDER_INDEX, "int64", (), [numbers.get(folder or "", b"") for folder in folders])
 
     def hold_labels(self, blob: Blob, root: str) -> None:
-        """From a `dataset.json` as StyleGAN and EDM write it: `{"labels": [[file name, label], ...]}`."""
-        check_fits_memory(blob.label, blob.size)
-        try:
-            content = json.loads(blob.read(0, blob.size))
-            if not isinstance(content, dict) or not _is_pairs(content.get("labels")):
-                return
-            stems = {root + as_key(split_name(name.replace("\\", "/"))[0]): label for name, label in content["labels"]}
-            if len(stems) != len(content["labels"]):
-                raise ValueError("it names a file twice")
-            if missing := [key for key in self._keys if key not in stems]:
-                raise LatentsError(
-                    f"{blob.label} has no label for {len(missing):,} of the {len(self._keys):,} rows, such as "
-                    f"{examples(missing)}. Add them, or remove those files."
-                )
-            labels = np.array([stems[key] for key in self._keys])
-            if labels.dtype.kind not in "if":
-                raise ValueError("its labels are not all numbers")
-        except (ValueError, TypeError, AttributeError, RecursionError) as error:
-            raise not_valid(blob, "dataset.json", error) from error
+        """Add the labels of a `dataset.json` that lies in the folder `root`, if it gives any."""
+        labels = read_labels(blob, root, self._keys)
+        if labels is None:
+            return
         if LABEL in self._columns:
             raise LatentsError(f"{blob.label} gives labels, but the rows store a {LABEL!r} too. Remove one of them.")
-        labels = labels.astype("<i8" if labels.dtype.kind == "i" else "<f4")
-        self.hold(LABEL, labels.dtype.name, labels.shape[1:], [label.tobytes() for label in labels])
+        sizes = np.full(len(labels), labels[:1].nbytes)
+        self._columns[LABEL] = Column(labels.dtype.name, labels.shape[1:], int(np.count_nonzero(sizes)))
+        self._contents[LABEL] = split_bytes(labels.tobytes(), sizes)
 
     def finish(self, **facts: Any) -> None:
-        content = {"rows": len(self._keys), "columns": self._columns, "facts": {"keys": self._key_digest, **facts}}
-        footer = json.dumps(content).encode()
-        self._stream.write(footer + len(footer).to_bytes(8, "little"))
+        def fill(writer: ColumnWriter) -> None:
+            writer.append(self._contents)
+            writer.metadata["columns"] = {name: astuple(column) for name, column in self._columns.items()}
+            writer.metadata["facts"] = {"keys": self._key_digest, **facts}
 
-
-def common_root(keys: Sequence[str]) -> str:
-    """The folder, with its slash, that an archive wraps all of its rows in."""
-    root, last = posixpath.dirname(min(keys, default="")), max(keys, default="")
-    while root and not last.startswith(f"{root}/"):
-        root = posixpath.dirname(root.rstrip("/")).rstrip("/")
-    return f"{root}/" if root else ""
-
-
-def _is_pairs(labels: object) -> bool:
-    return isinstance(labels, list) and bool(labels) and isinstance(labels[0], list)
+        write_columns(fill, self._stream)

@@ -24,7 +24,8 @@ from lightning_latents.storage.files.location import Location
 PATH_COLUMN = "/"  # followed by a role
 
 # A second change within one tick of the file system's clock leaves the times as they were.
-_FINE_TICK, _COARSE_TICK = 50_000_000, 2_000_000_000
+_FINE_TICK = 50_000_000  # in nanoseconds
+_COARSE_TICK = 2_000_000_000
 
 Stamp = list[int] | None
 Doubts = tuple[str | None, str | None]  # of the layout, and of the files
@@ -42,13 +43,14 @@ def walk(location: Location) -> Walk:
     folder = location.folder
     if not isinstance(folder, LocalFolder):
         return Walk(list(folder.walk()))
-    names, stamps, pending = list[str](), {LABELS_FILE: _stamp(folder.path, LABELS_FILE)}, [""]
+    names: list[str] = []
+    stamps = {LABELS_FILE: _stamp(folder.path, LABELS_FILE)}
+    pending = [""]
     is_settled = not _is_fuse(folder.path)
     while pending:
         parent = pending.pop()
-        stamps[parent] = stamp = _stamp(folder.path, parent)
-        changed = stamp[-1] if stamp else time.time_ns()
-        is_settled &= time.time_ns() - changed > (_FINE_TICK if changed % 10**9 else _COARSE_TICK)
+        stamps[parent] = _stamp(folder.path, parent)
+        is_settled &= _is_a_tick_old(stamps[parent])
         folders, files = folder.children(parent)
         names += [parent + name for name in files]
         pending += [f"{parent}{name}/" for name in folders]
@@ -57,7 +59,8 @@ def walk(location: Location) -> Walk:
 
 def remembered_listing(location: Location, source: Source) -> tuple[Index, Doubts] | None:
     """The listing from the last time that this folder opened as a file per row, if it has not changed since."""
-    if not isinstance(folder := location.folder, LocalFolder) or location.names is not None:
+    folder = location.folder
+    if not isinstance(folder, LocalFolder) or location.names is not None:
         return None
     with suppress(OSError, ValueError, LookupError, TypeError):
         note = json.loads(_note_path(location, source).read_bytes())
@@ -113,6 +116,15 @@ def _stamp(root: str, name: str) -> Stamp:
     except OSError:
         return None
     return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _is_a_tick_old(stamp: Stamp) -> bool:
+    """Whether the next change would show in the folder's times."""
+    if stamp is None:
+        return False
+    changed = stamp[-1]
+    tick = _FINE_TICK if changed % 10**9 else _COARSE_TICK
+    return time.time_ns() - changed > tick
 
 
 def _is_fuse(path: str) -> bool:

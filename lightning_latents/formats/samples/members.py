@@ -1,24 +1,35 @@
 """The rows of one archive: a zip or tar of files, or the arrays of a lone `.npz`, safetensors or `.pt` file."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cache, partial
+import posixpath
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import BinaryIO
 
-from lightning_latents.formats.arrays import zips
-from lightning_latents.formats.arrays.blobs import Blob, Buffered, Value
-from lightning_latents.formats.records import CONVERTED, IN_SHARD, UNREADABLE, RecordList
+from lightning_latents.errors import LatentsError
+from lightning_latents.formats.arrays import npz, zips
+from lightning_latents.formats.arrays.blobs import Blob, Buffered, outermost
+from lightning_latents.formats.arrays.readers import Reader, reader_for
+from lightning_latents.formats.arrays.stored import StoredArray
+from lightning_latents.formats.names import split_name
 from lightning_latents.formats.samples import tars
-from lightning_latents.formats.samples.index import FROM_NAMES, IndexWriter, common_root
-from lightning_latents.formats.samples.naming import LABELS_FILE, as_key, group_rows, in_natural_order
+from lightning_latents.formats.samples.index import (
+    CONVERTED,
+    FROM_NAMES,
+    IN_ARCHIVE,
+    OTHER_DTYPE,
+    IndexWriter,
+    Pointers,
+)
+from lightning_latents.formats.samples.naming import LABELS_FILE, Rows, as_key, group_rows, in_natural_order
 from lightning_latents.formats.samples.values import (
+    DESCRIBING_EXTENSIONS,
+    extension_of,
     field_name,
     is_array_extension,
-    npz_members,
+    is_zipped,
     parser_for,
-    read_npz_member,
     same_name,
-    seen_from_outside,
 )
 from lightning_latents.storage.files.base import File
 from lightning_latents.storage.files.location import natural_key
@@ -26,86 +37,222 @@ from lightning_latents.storage.files.location import natural_key
 # A request to an object store costs as much as this many bytes.
 _REMOTE_READ = 4 * 2**20
 
+Comparison = tuple[str, Callable[[], None]]  # what a checksum covers, and the function that compares it
 
-@dataclass(frozen=True)
-class _Members:
+
+class Contents(ABC):
+    """An archive, read as rows."""
+
     keys: list[str]
-    values: Iterator[tuple[int, str, Value]]  # the row, the field ("" for a bare array) and its value in the archive
-    arrays: set[str]  # the fields that come from files of arrays, filled in as `values` is read
-    find: Callable[[str], Blob | None] = lambda name: None
+    array_fields: set[str]  # the fields that come from files of arrays, known once `values` has been read
+    has_checksums: bool
+    loose_fields: Sequence[str] = ()  # see `_find_loose_members`
+
+    @abstractmethod
+    def values(self) -> Iterator[tuple[int, str, StoredArray]]:
+        """Each value with its row and its field, which is "" for a bare array."""
+
+    @abstractmethod
+    def row_checksums(self, row: int) -> Iterator[Comparison]:
+        """The checksums that cover this row and no other."""
+
+    @abstractmethod
+    def shared_checksums(self) -> Iterator[Comparison]:
+        """The checksums that cover all rows."""
+
+    def hold_labels(self, writer: IndexWriter) -> None:  # noqa: B027
+        """Add the labels that the archive has beside its rows, if it has any."""
+
+
+def read_contents(format: str, allow_pickle: bool, file: File) -> Contents:
+    blob = Buffered(file, _REMOTE_READ) if file.is_remote else Buffered(file)
+    if format in ("tar", "zip"):
+        return _FilesAsRows(format, allow_pickle, blob)
+    # Only a `.npz` has headers all over it, and torch maps a file only if it is given the file itself.
+    return _ArraysAsRows(format, allow_pickle, blob if format == "npz" else file)
 
 
 def write_index(format: str, allow_pickle: bool, file: File, stream: BinaryIO) -> None:
-    members = _read_members(format, allow_pickle, file)
-    fields: dict[str, tuple[str, RecordList]] = {}
-    converted, is_mapped = 0, False
-    for row, name, value in members.values:
-        dtype, records = fields.get(name) or fields.setdefault(name, (value.dtype, RecordList()))
-        home = UNREADABLE if value.dtype != dtype else CONVERTED if value.load else IN_SHARD
-        records.add(row, home, converted if value.load else value.offset, value.size, value.shape)
-        converted, is_mapped = converted + (value.size if value.load else 0), is_mapped or not value.load
-    writer, root = IndexWriter(stream, members.keys), common_root(members.keys)
-    for name, (dtype, records) in fields.items():
+    contents = read_contents(format, allow_pickle, file)
+    fields: dict[str, Pointers] = {}
+    converted_size = 0
+    is_mapped = False
+    for row, name, value in contents.values():
+        if name not in fields:
+            fields[name] = Pointers(value.dtype)
+        whole, start = outermost(value.file)
+        if whole is file:
+            home = IN_ARCHIVE
+            offset = start + value.offset
+            is_mapped = True
+        else:
+            home = CONVERTED
+            offset = converted_size
+            converted_size += value.size
+        if value.dtype != fields[name].dtype:
+            home = OTHER_DTYPE
+        fields[name].add(row, home, offset, value.size, value.value_shape)
+
+    writer = IndexWriter(stream, contents.keys)
+    for name, pointers in fields.items():
         if name in FROM_NAMES:
             raise same_name(name, file.label)
-        writer.point(name, dtype, records)
-    writer.hold_folders(root)
-    for parent in ("", root, root.partition("/")[0] + "/"):
-        if members.keys and (labels := members.find(parent + LABELS_FILE)):
-            writer.hold_labels(labels, parent)
-            break
-    writer.finish(converted=converted, is_mapped=is_mapped, arrays=sorted(members.arrays))
+        writer.point(name, pointers)
+    writer.hold_folders(_common_root(contents.keys))
+    contents.hold_labels(writer)
+    writer.finish(
+        converted=converted_size,
+        is_mapped=is_mapped,
+        arrays=sorted(contents.array_fields),
+        has_checksums=contents.has_checksums,
+        loose=[name for name in contents.loose_fields if name not in contents.array_fields],
+    )
 
 
 def write_converted(format: str, allow_pickle: bool, file: File, stream: BinaryIO) -> None:
     """All values that cannot be mapped where they lie, end to end, in the order that `write_index` assumes."""
-    for _, _, value in _read_members(format, allow_pickle, file).values:
-        if value.load:
-            stream.write(value.load())
+    for _, _, value in read_contents(format, allow_pickle, file).values():
+        if outermost(value.file)[0] is not file:
+            stream.write(value.read())
 
 
-def _read_members(format: str, allow_pickle: bool, file: File) -> _Members:
-    blob = Buffered(file, _REMOTE_READ) if file.is_remote else Buffered(file)
-    if format == "tar":
-        parts = tars.read_members(blob)
-        return _files_as_rows(file, list(parts), parts.get, allow_pickle, webdataset=True)
-    if format == "zip":
-        entries = zips.read_members(blob)
+class _ArraysAsRows(Contents):
+    """A lone file of arrays. Each is a row, and its name is the key."""
 
-        def find(name: str) -> Blob | None:
-            return zips.open_member(blob, entries[name]) if name in entries else None
+    def __init__(self, format: str, allow_pickle: bool, blob: Blob) -> None:
+        self._format = format
+        self._blob = blob
+        self._arrays = reader_for(format, allow_pickle)(blob)
+        self._names = sorted(self._arrays, key=lambda name: natural_key(as_key(name)))
+        self.keys = list(map(as_key, self._names))
+        self.array_fields = {""}
+        self.has_checksums = format == "npz" or (format == "pt" and zips.has_crcs(blob))
 
-        return _files_as_rows(file, in_natural_order(entries), find, allow_pickle, webdataset=False)
-    readers: Mapping[str, Callable[[], Value]]
-    if format == "npz":
-        readers = {name: partial(read_npz_member, blob, member) for name, member in npz_members(blob).items()}
-    else:
-        values = parser_for(format, allow_pickle)(file)
-        readers = {name: partial(values.__getitem__, name) for name in values}
-    names = sorted(readers, key=lambda name: natural_key(as_key(name)))
-    return _Members(list(map(as_key, names)), ((row, "", readers[name]()) for row, name in enumerate(names)), {""})
+    def values(self) -> Iterator[tuple[int, str, StoredArray]]:
+        for row, name in enumerate(self._names):
+            yield row, "", self._arrays[name]
+
+    def row_checksums(self, row: int) -> Iterator[Comparison]:
+        if self._format == "npz":
+            archive, members = self._zip
+            member = members[self._names[row]]
+            yield member, partial(archive.compare_crc, member)
+
+    def shared_checksums(self) -> Iterator[Comparison]:
+        """Tensors can share a record, so a `.pt` file is checked as a whole."""
+        if self._format == "pt":
+            yield "", partial(zips.compare_crcs, self._blob)
+
+    @cached_property
+    def _zip(self) -> tuple[zips.Archive, dict[str, str]]:
+        archive = zips.Archive(self._blob)
+        return archive, npz.array_members(archive)
 
 
-def _files_as_rows(
-    file: File, names: list[str], find: Callable[[str], Blob | None], allow_pickle: bool, webdataset: bool
-) -> _Members:
-    rows, arrays = group_rows(file.label, names, webdataset=webdataset), set[str]()
-    parser = cache(partial(parser_for, allow_pickle=allow_pickle))
+class _FilesAsRows(Contents):
+    """A zip or a tar. The members that share a key are a row."""
 
-    def values() -> Iterator[tuple[int, str, Value]]:
-        for row in range(len(rows.keys)):
+    def __init__(self, format: str, allow_pickle: bool, blob: Blob) -> None:
+        self._allow_pickle = allow_pickle
+        self._zip: zips.Archive | None = None
+        self._open: Callable[[str], Blob]
+        if format == "tar":
+            parts = tars.read_members(blob)
+            self._open = parts.__getitem__
+            names = list(parts)
+        else:
+            self._zip = zips.Archive(blob)
+            self._open = self._zip.open
+            names = in_natural_order(self._zip.members)
+        rows = group_rows(blob.label, names, webdataset=format == "tar")
+        loose = _find_loose_members(names, rows) if format == "zip" else {}
+        self._roles = rows.roles | loose
+        self.loose_fields = list(loose)
+        self.keys = rows.keys
+        self.array_fields = set()
+        self.has_checksums = format == "zip" or any(map(is_zipped, self._roles))
+        root = _common_root(self.keys)
+        candidates = [folder + LABELS_FILE for folder in ("", root, root.partition("/")[0] + "/")]
+        self._labels_name = next((name for name in candidates if self.keys and name in names), None)
+
+    def values(self) -> Iterator[tuple[int, str, StoredArray]]:
+        extensions = {role: extension_of(role) for role in self._roles}
+        parsers = {role: parser_for(extension, self._allow_pickle) for role, extension in extensions.items()}
+        for row in range(len(self.keys)):
             seen = set()
-            for role, files in rows.roles.items():
-                if (member := find(name) if (name := files[row]) else None) is None:
-                    continue
-                extension = role.rpartition(".")[2]
-                for inner, value in parser(extension)(member).items():
-                    field = field_name(role, inner, extension if webdataset else "")
+            for role, name in self._files_of(row):
+                if role in seen and role in self.loose_fields:
+                    continue  # One of the row's arrays has that name.
+                member = self._open(name)
+                lone_name = extensions[role] if self._zip is None else ""
+                for inner_name, value in self._parse(parsers[role], role, member).items():
+                    field = field_name(role, inner_name, lone_name)
                     if field in seen:
                         raise same_name(field, member.label)
                     seen.add(field)
-                    if is_array_extension(extension):
-                        arrays.add(field)
-                    yield row, field, seen_from_outside(value, member)
+                    if is_array_extension(extensions[role]):
+                        self.array_fields.add(field)
+                    yield row, field, value
 
-    return _Members(rows.keys, values(), arrays, find)
+    def row_checksums(self, row: int) -> Iterator[Comparison]:
+        for role, name in self._files_of(row):
+            if self._zip is not None:
+                yield name, partial(self._zip.compare_crc, name)
+            elif is_zipped(role) and zips.has_crcs(self._open(name)):
+                yield name, partial(zips.compare_crcs, self._open(name))
+
+    def shared_checksums(self) -> Iterator[Comparison]:
+        if self._zip is not None and self._labels_name is not None:
+            yield self._labels_name, partial(self._zip.compare_crc, self._labels_name)
+
+    def hold_labels(self, writer: IndexWriter) -> None:
+        if self._labels_name is not None:
+            writer.hold_labels(self._open(self._labels_name), self._labels_name.removesuffix(LABELS_FILE))
+
+    def _parse(self, parser: Reader, role: str, member: Blob) -> Mapping[str, StoredArray]:
+        """A loose member may be no part of the data, so a class that is no number is taken as text."""
+        try:
+            return parser(member)
+        except LatentsError:
+            if role not in self.loose_fields:
+                raise
+            return {"": StoredArray(member, 0, "text")}
+
+    def _files_of(self, row: int) -> Iterator[tuple[str, str]]:
+        """The role and the name of each of a row's members."""
+        for role, names in self._roles.items():
+            name = names[row]
+            if name:
+                yield role, name
+
+
+def _find_loose_members(names: Sequence[str], rows: Rows) -> dict[str, list[str | None]]:
+    """By role, each row's member such as `1.txt`, where the row is `1.latent.npy` and so has the key `1.latent`.
+
+    A tar would make them one row. In a zip the keys differ, so these members are read only if `fields` names them.
+    """
+    starts = {_up_to_first_dot(key): row for row, key in enumerate(rows.keys)}
+    if len(starts) < len(rows.keys):
+        return {}
+    loose: dict[str, list[str | None]] = {}
+    for name in names:
+        stem, role = split_name(name)
+        if role in DESCRIBING_EXTENSIONS and role not in rows.roles and as_key(stem) in starts:
+            if role not in loose:
+                loose[role] = [None] * len(rows.keys)
+            loose[role][starts[as_key(stem)]] = name
+    return loose
+
+
+def _up_to_first_dot(name: str) -> str:
+    folder, slash, base = name.rpartition("/")
+    return folder + slash + base.partition(".")[0]
+
+
+def _common_root(keys: Sequence[str]) -> str:
+    """The folder, with its slash, that an archive wraps all of its rows in."""
+    root = posixpath.dirname(min(keys, default=""))
+    last = max(keys, default="")
+    while root and not last.startswith(f"{root}/"):
+        root = posixpath.dirname(root.rstrip("/")).rstrip("/")
+    return f"{root}/" if root else ""

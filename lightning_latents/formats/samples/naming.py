@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.arrays.blobs import MOST_FIELDS
-from lightning_latents.formats.names import is_hidden_member, split_name
-from lightning_latents.formats.samples.values import is_array_extension
+from lightning_latents.formats.names import is_hidden_member, last_part, split_name
+from lightning_latents.formats.samples.values import extension_of, is_array_extension
 from lightning_latents.storage.files.location import natural_key
 
 LABELS_FILE = "dataset.json"
@@ -50,15 +50,16 @@ def group_rows(label: str, names: Iterable[str], main: Collection[str] = (), *, 
     parts = [(name, *split_name(name)) for name in names if not is_hidden_member(name)]
     if webdataset or has_prefixes([stem for _, stem, extension in parts if is_array_extension(extension)]):
         parts = [(name, *_split_at_first_dot(stem, extension)) for name, stem, extension in parts]
-    parts = [part for part in parts if part[2] and part[0].rpartition("/")[2] != LABELS_FILE]
+    parts = [(name, stem, role) for name, stem, role in parts if role and last_part(name) != LABELS_FILE]
 
     def makes_row(role: str) -> bool:
-        extension = role.rpartition(".")[2]
+        extension = extension_of(role)
         return webdataset or (extension in main if main else is_array_extension(extension))
 
     leading = set(filter(makes_row, {role for _, _, role in parts}))
-    places = {key: place for place, key in enumerate(dict.fromkeys(as_key(p[1]) for p in parts if p[2] in leading))}
-    parts = [part for part in parts if as_key(part[1]) in places]
+    keys = dict.fromkeys(as_key(stem) for _, stem, role in parts if role in leading)
+    places = {key: place for place, key in enumerate(keys)}
+    parts = [(name, stem, role) for name, stem, role in parts if as_key(stem) in places]
     counts = Counter(role for _, _, role in parts)
     if webdataset:
         _refuse_dots_in_keys(label, counts, len(places))

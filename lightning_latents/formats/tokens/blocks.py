@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from lightning_latents.formats.arrays.stacked import StackedTable, StoredArray
+from lightning_latents.formats.arrays.stacked import StackedTable
+from lightning_latents.formats.arrays.stored import StoredArray
 from lightning_latents.formats.base import FileSeries
 
 FIELD = "tokens"
@@ -12,9 +13,10 @@ FIELD = "tokens"
 class TokenTable(StackedTable):
     """A row is a block. Each of `streams` is a flat array, and gives a shard."""
 
-    def __init__(self, label: str, streams: Sequence[StoredArray], block_size: int) -> None:
+    def __init__(self, file_format: str, label: str, streams: Sequence[StoredArray], block_size: int) -> None:
         shards = [{FIELD: replace(stream, shape=(stream.shape[0] // block_size, block_size))} for stream in streams]
-        super().__init__("tokens", label, shards)
+        super().__init__(file_format, label, shards)
+        self.format = "tokens"
         self._block_size = block_size
 
     def sample(self) -> Iterable[bytes]:

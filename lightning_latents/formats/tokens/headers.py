@@ -44,6 +44,11 @@ def read_header(file: File, head: bytes) -> Header | None:
             f"{file.label} is an llm.c file of the kind {magic}, which is not tokens. "
             "Choose the files of tokens with a glob."
         )
+    # Forks of llm.c choose magic numbers of their own. A count that fits the file's size shows the header all the same.
+    if count > 0 and not any(head[_LLMC.size : _LLMC_SIZE]):
+        for dtype in _LLMC_DTYPES.values():
+            if file.size == _LLMC_SIZE + count * ITEM_SIZES[dtype]:
+                return Header("its header in the layout of llm.c", dtype, _LLMC_SIZE, count)
     return None
 
 

@@ -30,7 +30,7 @@ def open_tokens(files: ChosenFiles) -> TokenTable:
             f"{location.label} is read as a stream of tokens, which has no rows of its own. Set block_size: for "
             "next-token training, the context length plus 1."
         )
-    table = TokenTable(location.label, streams, source.block_size)
+    table = TokenTable(format, location.label, streams, source.block_size)
     if not table.rows:
         raise LatentsError(f"No file of {location.label} has block_size={source.block_size:,} tokens. Lower it.")
     if format == "tokens" and source.rows is None and source.exclude is None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import warn
-from lightning_latents.formats.arrays.stacked import StoredArray
+from lightning_latents.formats.arrays.stored import StoredArray
 from lightning_latents.formats.names import split_name
 from lightning_latents.formats.tokens.headers import LITPKDS_MAGIC
 

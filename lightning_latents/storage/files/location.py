@@ -57,7 +57,8 @@ def find_location(source: Source) -> Location:
     paths = [path for pattern in patterns for path in _expand(os.path.abspath(os.path.expanduser(pattern)))]
     if len(paths) == 1 and os.path.isdir(paths[0]):
         return Location(mounted(paths[0]), None, cache)
-    if folder := next(filter(os.path.isdir, paths), None):
+    folder = next(filter(os.path.isdir, paths), None)
+    if folder:
         raise LatentsError(
             f"{folder} is a folder, but a list or glob in `path` must name files. "
             "Give its parent folder, or give each folder as a source of its own."

@@ -1,0 +1,39 @@
+"""NumPy's `.npz` files: a zip of `.npy` members."""
+
+from collections.abc import Mapping
+
+from lightning_latents.errors import LatentsError, examples
+from lightning_latents.formats.arrays import npy
+from lightning_latents.formats.arrays.blobs import Blob
+from lightning_latents.formats.arrays.magics import refuse_other_format
+from lightning_latents.formats.arrays.stored import LazyArrays, StoredArray
+from lightning_latents.formats.arrays.zips import Archive
+from lightning_latents.formats.names import is_hidden_member, split_name
+
+
+def read_arrays(blob: Blob, allow_pickle: bool) -> Mapping[str, StoredArray]:
+    archive = Archive(blob)
+    members = array_members(archive)
+
+    def describe(name: str) -> StoredArray:
+        array = npy.read_array(archive.open(members[name]))
+        array.crc = archive.members[members[name]].CRC
+        return array
+
+    return LazyArrays(members, describe)
+
+
+def array_members(archive: Archive) -> dict[str, str]:
+    """The name of each array, with that of its member."""
+    members = {}
+    for member in archive.members:
+        stem, extension = split_name(member)
+        if extension == "npy" and not is_hidden_member(member):
+            members[stem] = member
+    if not members:
+        refuse_other_format(archive.blob, "npz", "zip")
+        raise LatentsError(
+            f"{archive.blob.label} holds no array, but {examples(archive.members) or 'nothing'}. "
+            "Remove it, or choose the other files with a glob."
+        )
+    return members
