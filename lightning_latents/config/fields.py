@@ -5,21 +5,34 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import Any, Literal
 
-from lightning_latents.config.values import build, flag, is_list, number, one_of, settle, whole
+from lightning_latents.config.values import (
+    as_config,
+    as_list,
+    build,
+    flag,
+    is_list,
+    number,
+    one_of,
+    settle,
+    short_repr,
+    whole,
+)
 from lightning_latents.dtypes import dtype_name
 from lightning_latents.errors import LatentsError
 
 
 @dataclass(frozen=True)
 class Pad:
-    """Pad a field along one axis, and add `<field>_mask`, which is true where the data is real.
+    """How rows of uneven length are padded into one tensor. Give it as `Field(pad=)`.
+
+    The batch also gets `<field>_mask`, which is true where the data is real.
 
     Args:
         length: The length to pad to, or "longest" for that of the batch's longest row.
-        axis: The axis of a row to pad.
-        side: Where the padding goes.
-        value: What it holds.
-        truncate: Keep the start of a row that is too long. Without this, such a row is an error.
+        axis: The axis of a row to pad, counted without the batch's. It may be negative.
+        side: Whether the padding comes after the data ("right") or before it ("left").
+        value: The number that fills the padding.
+        truncate: Keep only the start of a row that is too long. Without this, such a row is an error.
     """
 
     length: int | Literal["longest"]
@@ -37,18 +50,25 @@ class Pad:
         one_of("pad side", self.side, ["right", "left"])
         settle(self, axis=whole("pad axis", self.axis, None), truncate=flag("truncate", self.truncate))
 
+    def __repr__(self) -> str:
+        return short_repr(self)
+
 
 @dataclass(frozen=True)
 class Field:
-    """One field of the batch.
+    """How one field of the batch is made from what is stored. Give it in `Source(fields=)`.
+
+    For example, `fields={"latent": Field("z", dtype="float16", shape=(4, 32, 32))}` reads the raw bytes that are
+    stored as `z` into the tensor `latent`. The settings apply in the order of the arguments.
 
     Args:
-        name: The stored name; by default the output name. A list stacks several scalar columns.
-        dtype: Reinterpret the stored bytes as this dtype.
+        name: The stored name. By default it is the name in the batch. A list stacks scalar columns into a vector.
+        dtype: Read the stored bytes as this dtype, without converting them.
         shape: Reshape each row. One dimension may be -1.
         cast: Convert the values to this dtype.
-        pad: "longest", a length or a `Pad`.
-        uneven: Rows differ in shape, so give a list. Only needed when the rows sampled at opening all agree.
+        pad: Pad the rows into one tensor: "longest", a length, or a `Pad`.
+        uneven: Give a list of tensors, since rows differ in shape. It is needed only if the few rows that are sampled
+            at opening happen to agree.
     """
 
     name: Sequence[str | int] | str | int | None = None
@@ -66,20 +86,25 @@ class Field:
             dtype=None if self.dtype is None else dtype_name(self.dtype),
             shape=_shape(self.shape),
             cast=None if self.cast is None else dtype_name(self.cast),
-            pad=_pad(self.pad),
+            pad=None if self.pad is None else as_config(Pad, self.pad),
             uneven=flag("uneven", self.uneven),
         )
+
+    def __repr__(self) -> str:
+        return short_repr(self)
 
 
 @dataclass(frozen=True)
 class Choice:
-    """Draw one of several stored variants for each row, before reading. Evaluation takes the first.
+    """A field that is drawn from several stored variants, such as flips or captions. Give it in `Source(fields=)`.
+
+    Each row draws anew in each pass, and only the drawn variant is read. Evaluation takes the first.
 
     Args:
-        options: Several stored fields, or with `axis` the one field that holds the variants.
+        options: The stored fields to draw from, as names or `Field`s. With `axis`, the one field that holds them all.
         axis: The axis of a row along which the variants lie.
-        weights: The share of each variant. Equal by default.
-        group: Choices with the same group share one draw, as an embedding and its mask must.
+        weights: The share of each variant. By default they are equal.
+        group: A name. Choices with the same group share one draw, as an embedding and its mask must.
     """
 
     options: Sequence[Field | str | int] | Field | str | int
@@ -89,8 +114,7 @@ class Choice:
     group: str | None = None
 
     def __post_init__(self) -> None:
-        given: Any = self.options if is_list(self.options) else [self.options]
-        options = tuple(_field(option) for option in given)
+        options = tuple(map(_field, as_list(self.options)))
         if self.axis is not None:
             settle(self, axis=whole("Choice axis", self.axis, None))
             if len(options) != 1:
@@ -98,16 +122,11 @@ class Choice:
         elif len(options) < 2:
             raise LatentsError("A Choice needs several fields to draw from, or one field and axis=.")
         settle(self, options=options)
-        if self.weights is None:
-            return
-        if not is_list(self.weights):
-            raise LatentsError(f"Choice weights must be a list of numbers, not {self.weights!r}.")
-        weights = tuple(number("A Choice weight", weight, zero=True) for weight in self.weights)
-        if not any(weights):
-            raise LatentsError(f"Choice weights must not all be zero: {list(weights)}.")
-        if self.axis is None and len(weights) != len(options):
-            raise LatentsError(f"A Choice has {len(options)} options but {len(weights)} weights. Give one for each.")
-        settle(self, weights=weights)
+        if self.weights is not None:
+            settle(self, weights=_weights(self.weights, len(options) if self.axis is None else None))
+
+    def __repr__(self) -> str:
+        return short_repr(self)
 
 
 FieldsArgument = Mapping[str | int, Field | Choice | Sequence[str | int] | str | int | None] | Sequence[str | int]
@@ -118,7 +137,7 @@ def as_fields(fields: Any) -> dict[str, Field | Choice] | None:
     if fields is None:
         return None
     if not isinstance(fields, Mapping):
-        fields = dict.fromkeys(map(_stored_name, fields if is_list(fields) else [fields]))
+        fields = dict.fromkeys(map(_stored_name, as_list(fields)))
     if not fields:
         raise LatentsError("fields is empty. Name at least one field, or leave it out to read them all.")
     return {_stored_name(name): _field_or_choice(value) for name, value in fields.items()}
@@ -127,13 +146,25 @@ def as_fields(fields: Any) -> dict[str, Field | Choice] | None:
 def _field_or_choice(value: Any) -> Field | Choice:
     if isinstance(value, Choice):
         return value
-    return build(Choice, value) if isinstance(value, Mapping) and "options" in value else _field(value)
+    if isinstance(value, Mapping) and "options" in value:
+        return build(Choice, value)
+    return _field(value)
 
 
 def _field(value: Any) -> Field:
-    if isinstance(value, Field):
-        return value
-    return build(Field, value) if isinstance(value, Mapping) else Field(value)
+    return as_config(Field, value)
+
+
+def _weights(given: Any, options: int | None) -> tuple[float, ...]:
+    """The weights of a `Choice`. `options` is None if only the data tells how many there are."""
+    if not is_list(given):
+        raise LatentsError(f"Choice weights must be a list of numbers, not {given!r}.")
+    weights = tuple(number("A Choice weight", weight, zero=True) for weight in given)
+    if not any(weights):
+        raise LatentsError(f"Choice weights must not all be zero: {list(weights)}.")
+    if options not in (None, len(weights)):
+        raise LatentsError(f"A Choice has {options} options but {len(weights)} weights. Give one for each.")
+    return weights
 
 
 def _stored_name(name: object) -> str:
@@ -153,13 +184,7 @@ def _stored_names(name: Any) -> tuple[str, ...] | str | None:
 def _shape(shape: Any) -> tuple[int, ...] | None:
     if shape is None:
         return None
-    sizes = tuple(whole("A dimension of shape", size, -1) for size in (shape if is_list(shape) else [shape]))
+    sizes = tuple(whole("A dimension of shape", size, -1) for size in as_list(shape))
     if sizes.count(-1) > 1 or (-1 in sizes and 0 in sizes):
         raise LatentsError(f"shape {sizes} is ambiguous: it may hold one -1, and then no 0.")
     return sizes
-
-
-def _pad(pad: Any) -> Pad | None:
-    if pad is None or isinstance(pad, Pad):
-        return pad
-    return build(Pad, pad) if isinstance(pad, Mapping) else Pad(pad)

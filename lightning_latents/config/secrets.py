@@ -25,7 +25,8 @@ def refuse_secret_url(text: str) -> None:
     kind = scheme.lower()
     if kind.startswith("abfs"):  # Azure writes a container's name where other schemes write a user's
         rest = re.sub(r"^[\w$-]+@", "", rest)
-    if _USER.match(rest) or _QUERY.search(rest) or (kind.startswith("http") and "?" in rest):
+    has_query = "?" in rest if kind.startswith("http") else _QUERY.search(rest)
+    if _USER.match(rest) or has_query:
         raise LatentsError(f"A {scheme}:// URL has a user name or a query, which can be a secret. {_WAY_OUT}")
 
 

@@ -3,17 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 
-from lightning_latents.config.values import build, one_of, settle, whole
+from lightning_latents.config.values import build, one_of, settle, short_repr, whole
 
 
 @dataclass(frozen=True)
 class BlockShuffle:
-    """Shuffle blocks of rows, then the rows within a window of blocks. For network disks and object stores.
+    """A shuffle that reads from only a few places at a time, for network disks and object stores.
+
+    It shuffles blocks of neighbouring rows, and then the rows within a window of those blocks. Give it as `shuffle=`;
+    `shuffle="block"` stands for its defaults.
 
     Args:
-        block_rows: Rows per block. By default a block is a shard.
-        window_blocks: Blocks whose rows are mixed together, per stripe.
-        stripes: Parts of the data that are read side by side. With one per node, a node reads only its part.
+        block_rows: The rows in a block. By default a block is a shard.
+        window_blocks: How many blocks of each stripe are mixed together. More mix better, and need more cache.
+        stripes: The parts of the data that are read side by side. With one for each node, a node reads only its part.
     """
 
     block_rows: int | None = None
@@ -29,10 +32,16 @@ class BlockShuffle:
             stripes=whole("stripes", self.stripes),
         )
 
+    def __repr__(self) -> str:
+        return short_repr(self)
+
 
 def as_shuffle(value: object) -> BlockShuffle | bool:
+    """Normalise `shuffle=`."""
     if isinstance(value, BlockShuffle):
         return value
     if isinstance(value, Mapping):
         return build(BlockShuffle, value)
-    return BlockShuffle() if one_of("shuffle", value, [True, False, "block"]) == "block" else bool(value)
+    if one_of("shuffle", value, [True, False, "block"]) == "block":
+        return BlockShuffle()
+    return bool(value)

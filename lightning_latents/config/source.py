@@ -8,7 +8,19 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_latents.config.fields import FieldsArgument, as_fields
 from lightning_latents.config.secrets import refuse_secret_options, refuse_secret_url
-from lightning_latents.config.values import build, byte_count, flag, is_list, number, one_of, plain, settle, whole
+from lightning_latents.config.values import (
+    as_config,
+    as_list,
+    byte_count,
+    flag,
+    is_list,
+    number,
+    one_of,
+    plain,
+    settle,
+    short_repr,
+    whole,
+)
 from lightning_latents.errors import LatentsError
 
 if TYPE_CHECKING:
@@ -20,12 +32,15 @@ else:
 
 @dataclass(frozen=True)
 class Join:
-    """More fields for a source's rows, from a table or another dataset.
+    """More fields for a source's rows, from a table or another dataset. Give it as `Source(join=)`.
+
+    For example, `Join("labels.csv", key="name")` gives each row the columns of the line that has its name.
 
     Args:
         path: A CSV, TSV, JSON Lines or Parquet table, or anything that `Source` opens.
-        key: The column that holds each row's key.
-        fields: The columns to take, as in `Source`. All by default.
+        key: The column that holds each row's key. Without it, rows that have names are matched by name, and others by
+            position.
+        fields: The columns to take, given as in `Source`. By default all are taken.
     """
 
     path: Sequence[PathArgument] | PathArgument
@@ -36,33 +51,41 @@ class Join:
     def __post_init__(self) -> None:
         settle(self, path=_paths(self.path), fields=as_fields(self.fields))
 
+    def __repr__(self) -> str:
+        return short_repr(self)
+
 
 @dataclass(frozen=True)
 class Source:
-    """A set of rows, read in place.
+    """Where a set of rows is stored, which of them to take, and what to make of their fields.
+
+    It only describes: nothing is read until a `LatentDataset` or a `LatentDataModule` opens it. The files are then read
+    where they lie, and are never changed. Wherever a `Source` goes, a path or a mapping of these arguments does too.
 
     Args:
-        path: A file, folder, glob, list of files, or URL.
-        name: The label in messages. By default the last part of the path.
-        format: The file format, where detection is not enough.
-        layout: "stacked" (rows along each array's first axis) or "samples" (a row per file or archive member).
-        fields: A list of names, or output name -> stored name, `Field` or `Choice`. By default all that is safe.
-        join: More fields, from tables or other datasets.
-        where: Keep the rows that pass this expression on scalar fields and `size(field)`.
-        rows: Keep these rows: indices, a mask or keys, or a file of them.
-        exclude: Leave out these rows, given in the same ways.
-        subsample: Keep this fraction of the rows.
+        path: A file, a folder, a glob, a list of files, or a URL.
+        name: What messages call the source. By default it is the last part of the path.
+        format: The file format, such as "npy", "parquet" or "tokens". By default it is detected.
+        layout: "stacked" if the rows lie along each array's first axis, or "samples" if each file or archive member is
+            a row. By default it is detected.
+        fields: A list of stored names, or a mapping from each name in the batch to a stored name, a `Field` or a
+            `Choice`. By default all fields are read, but for pickles and for extras such as a row's `_key`.
+        join: More fields, from tables or other datasets: a path, a `Join`, or a list of these.
+        where: Keep the rows that pass this expression, such as "height >= 256 and size(text) > 0".
+        rows: Keep only these rows: indices, a mask or keys, or a file that lists them.
+        exclude: Leave out these rows, given in the same ways as `rows`.
+        subsample: Keep this fraction of the rows, the same ones in every run.
         weight: The source's share of a mixture. Give it for all sources or for none.
-        block_size: Cut a token stream into rows of this length, in the field `tokens`.
-        flatten: Read `[N, T, ...]` fields as `N * T` rows.
-        expect: Provenance that the dataset's manifest must hold.
-        cache_dir: The node's folder for downloaded and inflated shards, listings and filters.
+        block_size: Cut a stream of tokens into rows of this length, in the field `tokens`.
+        flatten: Read fields of shape `[N, T, ...]` as `N * T` rows.
+        expect: Provenance that a dataset from `LatentWriter` must have, such as `{"encoder": "sd-vae"}`.
+        cache_dir: The folder, on each node, for downloaded and inflated shards, listings and the results of filters.
         cache_limit: The most that cached shards may take: bytes, or a size such as "200GB".
         copy_to_cache: Read a slow mounted folder through the cache, as if it were an object store.
-        storage_options: The object store's settings. Credentials come from the environment.
-        read_ahead: "files" lets the kernel read around each row, which is best when the data fits in memory.
-            "rows" requests only the rows of the next batches. "auto" compares the data's size with the memory.
-        allow_pickle: Decode pickled values, which can run any code.
+        storage_options: The object store's settings, such as its endpoint. Credentials come from the environment.
+        read_ahead: What the kernel loads from the disk. "files" lets it read around each row, which is best when the
+            data fits in memory. "rows" asks only for the rows of the next batches. "auto" chooses by the data's size.
+        allow_pickle: Decode pickled values. That can run any code, so set it only for files that you trust.
     """
 
     path: Sequence[PathArgument] | PathArgument
@@ -117,20 +140,19 @@ class Source:
             storage_options=plain(self.storage_options),
         )
 
+    def __repr__(self) -> str:
+        return short_repr(self)
+
 
 Sources = Source | Sequence[Source | PathArgument] | PathArgument
 
 
 def as_sources(value: Any) -> tuple[Source, ...]:
     """Normalise a path, a `Source`, a mapping of its arguments, or a sequence of these."""
-    if not is_list(value):
-        value = [value]
-    if not value:
+    sources = tuple(as_config(Source, item) for item in as_list(value))
+    if not sources:
         raise LatentsError("The list of sources is empty.")
-    return tuple(
-        item if isinstance(item, Source) else build(Source, item) if isinstance(item, Mapping) else Source(item)
-        for item in value
-    )
+    return sources
 
 
 def _path(path: object) -> str:
@@ -152,7 +174,4 @@ def _paths(path: Any) -> tuple[str, ...] | str:
 def _joins(join: Any) -> tuple[Join, ...] | None:
     if join is None:
         return None
-    return tuple(
-        item if isinstance(item, Join) else build(Join, item) if isinstance(item, Mapping) else Join(item)
-        for item in (join if is_list(join) else [join])
-    )
+    return tuple(as_config(Join, item) for item in as_list(join))

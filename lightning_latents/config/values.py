@@ -11,11 +11,19 @@ from lightning_latents.errors import LatentsError, examples, suggest
 
 T = TypeVar("T")
 
-_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4, "p": 5}
+_SIZE = re.compile(r"(?P<number>\d+(\.\d+)?)\s*((?P<prefix>[kmgtp])(?P<binary>i?))?b?")
+_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4, "p": 5}
+_ITEMS_SHOWN = 6
 
 
 def is_list(value: object) -> bool:
+    """Whether a value is a sequence other than text, such as a list, a tuple or one of Hydra's lists."""
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def as_list(value: Any) -> list[Any]:
+    """The items of a setting that takes one value or several."""
+    return list(value) if is_list(value) else [value]
 
 
 def plain(value: Any) -> Any:
@@ -40,6 +48,50 @@ def build(kind: type[T], arguments: Mapping[str, Any]) -> T:
     return kind(**arguments)
 
 
+def as_config(kind: type[T], value: Any) -> T:
+    """A config dataclass, from itself, from a mapping of its arguments, or from its first argument."""
+    if isinstance(value, kind):
+        return value
+    if isinstance(value, Mapping):
+        return build(kind, value)
+    return kind(value)  # type: ignore[call-arg]
+
+
+def changed_settings(config: Any) -> dict[str, Any]:
+    """The arguments of a config dataclass that differ from their defaults."""
+    changed = {}
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        # `rows` may be an array, which `!=` would compare element by element.
+        is_default = value is None if field.default is None else value == field.default
+        if not is_default:
+            changed[field.name] = value
+    return changed
+
+
+def short_repr(config: Any) -> str:
+    """The call that would make a config dataclass, with only the arguments that differ from their defaults."""
+    first = dataclasses.fields(config)[0].name
+    arguments = []
+    for name, value in changed_settings(config).items():
+        if name == "storage_options":  # an address or an account may be private
+            arguments.append(f"{name}=...")
+        elif name == first:
+            arguments.append(_shortened(value))
+        else:
+            arguments.append(f"{name}={_shortened(value)}")
+    return f"{type(config).__name__}({', '.join(arguments)})"
+
+
+def _shortened(value: object) -> str:
+    """The `repr` of a value, with only the first items of a long list."""
+    if isinstance(value, list | tuple) and len(value) > _ITEMS_SHOWN:
+        return f"[{examples(value, _ITEMS_SHOWN)} {len(value):,} in all]"
+    if isinstance(value, set | frozenset) and len(value) > _ITEMS_SHOWN:
+        return f"<a set of {len(value):,}>"
+    return repr(value)
+
+
 def settle(config: object, **values: object) -> None:
     """Store normalised values on a frozen dataclass."""
     for name, value in values.items():
@@ -47,30 +99,35 @@ def settle(config: object, **values: object) -> None:
 
 
 def whole(name: str, value: object, minimum: int | None = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or (minimum is not None and int(value) < minimum):
-        bound = "" if minimum is None else f" of at least {minimum}"
-        raise LatentsError(f"{name} must be a whole number{bound}, not {value!r}.")
-    return int(value)
+    """The setting as an int, if it is a whole number of at least `minimum`."""
+    if isinstance(value, Integral) and not isinstance(value, bool) and (minimum is None or int(value) >= minimum):
+        return int(value)
+    bound = "" if minimum is None else f" of at least {minimum}"
+    raise LatentsError(f"{name} must be a whole number{bound}, not {value!r}.")
 
 
 def number(name: str, value: object, *, zero: bool = False, at_most: float = math.inf) -> float:
-    """A finite number above zero, or from zero if `zero`."""
+    """The setting as a float, if it is finite and above 0. With `zero` it may also be 0."""
     if isinstance(value, Real) and not isinstance(value, bool):
         result = float(value)
-        if math.isfinite(result) and (result >= 0 if zero else result > 0) and result <= at_most:
+        is_large_enough = result >= 0 if zero else result > 0
+        if math.isfinite(result) and is_large_enough and result <= at_most:
             return result
-    bounds = ("0 or more" if zero else "above 0") + (f" and at most {at_most}" if math.isfinite(at_most) else "")
+    bounds = "0 or more" if zero else "above 0"
+    if math.isfinite(at_most):
+        bounds += f" and at most {at_most}"
     raise LatentsError(f"{name} must be a number, {bounds}, not {value!r}.")
 
 
 def flag(name: str, value: object) -> bool:
-    """Refuse strings such as "false", which would count as true."""
+    """The setting as a bool. A string such as "false" is refused, since it would count as true."""
     if value not in (True, False):
         raise LatentsError(f"{name} must be true or false, not {value!r}.")
     return bool(value)
 
 
 def one_of(name: str, value: T, allowed: Sequence[object]) -> T:
+    """The setting, if it is among the allowed values."""
     if value not in allowed:
         raise LatentsError(f"{name} must be one of {examples(allowed)}, not {value!r}.")
     return value
@@ -80,7 +137,8 @@ def byte_count(name: str, value: int | str) -> int:
     """Bytes, from a number or from text such as "200GB" or "1.5 TiB"."""
     if not isinstance(value, str):
         return whole(name, value)
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgtp])(i?))?b?", value.strip().lower())
+    match = _SIZE.fullmatch(value.strip().lower())
     if not match:
         raise LatentsError(f"{name} must be a number of bytes or a size such as '200GB', not {value!r}.")
-    return whole(name, int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2] or ""]))
+    base = 1024 if match["binary"] else 1000
+    return whole(name, int(float(match["number"]) * base ** _POWERS[match["prefix"]]))

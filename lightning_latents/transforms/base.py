@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_latents.config.values import is_list
+from lightning_latents.config.values import as_list
 from lightning_latents.errors import LatentsError, suggest
 from lightning_latents.transforms.noise import check_seeds
 
@@ -17,7 +17,10 @@ _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Transform:
-    """Each keeps its arguments as attributes of the same names."""
+    """The base of our transforms: checked access to a batch's fields, and errors that name the transform.
+
+    A subclass keeps its arguments as attributes of the same names, from which its `repr` is made.
+    """
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={getattr(self, name)!r}" for name in inspect.signature(type(self)).parameters)
@@ -32,7 +35,7 @@ class Transform:
         return str(name)
 
     def _names(self, names: Any) -> tuple[str, ...]:
-        found = tuple(map(self._name, names if is_list(names) else [names]))
+        found = tuple(map(self._name, as_list(names)))
         if not found or len(set(found)) < len(found):
             raise self._error(f"fields must name at least one field, and each once, not {names!r}.")
         return found
@@ -86,13 +89,18 @@ def apply(function: Callable[..., torch.Tensor], *columns: Any) -> Rows:
     """Call `function` on stacked columns. If one is a list, each row is a batch of its own, and a list comes back."""
     if not any(isinstance(column, list) for column in columns):
         return function(*columns)
-    return [function(*(value[None] for value in row))[0] for row in zip(*columns, strict=True)]
+    results = []
+    for row in zip(*columns, strict=True):
+        batch_of_one = [value[None] for value in row]
+        results.append(function(*batch_of_one)[0])
+    return results
 
 
 def float_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
     """The dtype to compute in, and that of the result. Integers and float8 could not hold one."""
     working = dtype if dtype == torch.float64 or dtype.is_complex else torch.float32
-    return working, dtype if dtype in (torch.float16, torch.bfloat16) else working
+    result = dtype if dtype in (torch.float16, torch.bfloat16) else working
+    return working, result
 
 
 def movable(tensor: torch.Tensor) -> torch.Tensor:

@@ -35,42 +35,54 @@ class RandomCrop(Transform):
         stack: bool = True,
         stream: str | None = None,
     ) -> None:
-        self.fields, self.length, self.axis = self._names(fields), whole("length", length), whole("axis", axis, None)
+        self.fields = self._names(fields)
+        self.length = whole("length", length)
+        self.axis = whole("axis", axis, None)
         self.mask = mask if isinstance(mask, str) else flag("mask", mask)
-        self.in_eval, self.stack = one_of("in_eval", in_eval, ["center", "start", "whole"]), flag("stack", stack)
+        self.in_eval = one_of("in_eval", in_eval, ["center", "start", "whole"])
+        self.stack = flag("stack", stack)
         self.stream = self.fields[0] if stream is None else str(stream)
 
     def __call__(self, batch: Batch, *, training: bool = True) -> dict[str, Any]:
         columns = {name: self._rows(batch, name) for name in self.fields}
         if not training and self.in_eval == "whole":
             return dict(batch)
-        masks = [f"{name}_mask" for name in self.fields if self.mask and f"{name}_mask" in batch]
-        masks = list(dict.fromkeys([self.mask, *masks])) if isinstance(self.mask, str) else masks
+        masks = self._mask_names(batch)
         columns |= {name: self._rows(batch, name) for name in masks}
         axes = dict.fromkeys(self.fields, self.axis) | dict.fromkeys(masks, -1)
         self._check_lengths(columns, axes, bool(masks))
 
         first = self.fields[0]
-        real = columns[masks[0]] if masks else None
-        spans = apply(self._span_of_row, columns[first]) if real is None else apply(self._span_of_mask, real)
-        offsets, counts, lengths = (torch.stack(spans) if isinstance(spans, list) else spans).unbind(1)
-        slack = (counts - self.length).clamp(min=0)
+        spans = apply(self._span_of_mask, columns[masks[0]]) if masks else apply(self._span_of_row, columns[first])
+        if isinstance(spans, list):
+            spans = torch.stack(spans)
+        real_starts, real_lengths, lengths = spans.unbind(1)
+        slack = (real_lengths - self.length).clamp(min=0)
         if training:
             dim = self._dim(first, columns[first][0][None], self.axis)
             seeds = self._seeds(batch, *columns).to(slack.device)
             moves = keyed_bits(seeds, stream=f"RandomCrop/{dim - 1}/{self.stream}") % (slack + 1)
+        elif self.in_eval == "center":
+            moves = slack // 2
         else:
-            moves = slack // 2 if self.in_eval == "center" else torch.zeros_like(slack)
-        starts = torch.minimum(offsets + moves, (lengths - self.length).clamp(min=0))
-        return {**batch, **{name: self._crop(name, rows, axes[name], starts) for name, rows in columns.items()}}
+            moves = torch.zeros_like(slack)
+        last_starts = (lengths - self.length).clamp(min=0)
+        starts = torch.minimum(real_starts + moves, last_starts)
+        cropped = {name: self._crop(name, rows, axes[name], starts) for name, rows in columns.items()}
+        return {**batch, **cropped}
+
+    def _mask_names(self, batch: Batch) -> list[str]:
+        """The masks to crop with the fields. The first one says where a row is real."""
+        names = [self.mask] if isinstance(self.mask, str) else []
+        if self.mask:
+            names += [f"{name}_mask" for name in self.fields if f"{name}_mask" in batch]
+        return list(dict.fromkeys(names))
 
     def _check_lengths(self, columns: dict[str, Rows], axes: dict[str, int], padded: bool) -> None:
-        first, wanted = self.fields[0], None
+        first = self.fields[0]
+        wanted = self._lengths(first, columns[first], axes[first])
         for name, rows in columns.items():
-            stacks = [row[None] for row in rows] if isinstance(rows, list) else [rows]
-            lengths = [stacked.shape[self._dim(name, stacked, axes[name])] for stacked in stacks]
-            lengths = lengths if isinstance(rows, list) else lengths * len(rows)
-            wanted = lengths if wanted is None else wanted
+            lengths = self._lengths(name, rows, axes[name])
             if len(lengths) != len(wanted):
                 raise self._error(f"field {name!r} has {len(lengths)} rows, but {first!r} has {len(wanted)}.")
             if lengths != wanted:
@@ -82,13 +94,21 @@ class RandomCrop(Transform):
         if not padded and wanted and min(wanted) < self.length:
             raise self._error(
                 f"a row of field {first!r} has length {min(wanted)} along axis {self.axis}, under the window's "
-                f"{self.length}. Pad the field with Field(pad=), or leave short rows out with where=."
+                f'{self.length}. Pad the field with Field(pad=Pad("longest", axis={self.axis})), or leave short rows '
+                "out with where=."
             )
+
+    def _lengths(self, name: str, rows: Rows, axis: int) -> list[int]:
+        """The length of each row along the axis."""
+        if isinstance(rows, list):
+            return [row.shape[self._dim(name, row[None], axis) - 1] for row in rows]
+        return [rows.shape[self._dim(name, rows, axis)]] * len(rows)
 
     def _span_of_row(self, stacked: torch.Tensor) -> torch.Tensor:
         """For each row: where its real part starts, that part's length, and the whole length."""
         length = stacked.shape[self._dim(self.fields[0], stacked, self.axis)]
-        return (torch.arange(3, device=stacked.device).clamp(max=1) * length).expand(len(stacked), 3)
+        lengths = torch.full((len(stacked),), length, device=stacked.device)
+        return torch.stack([torch.zeros_like(lengths), lengths, lengths], 1)
 
     def _span_of_mask(self, mask: torch.Tensor) -> torch.Tensor:
         if mask.shape[1:-1].numel() != 1:
@@ -97,26 +117,32 @@ class RandomCrop(Transform):
                 "List it in fields, and set mask=False."
             )
         real = mask.flatten(1) != 0
-        counts = real.sum(1)
-        return torch.stack([(real.cumsum(1) == 0).sum(1), counts, torch.full_like(counts, real.shape[1])], 1)
+        real_starts = (real.cumsum(1) == 0).sum(1)
+        real_lengths = real.sum(1)
+        lengths = torch.full_like(real_lengths, real.shape[1])
+        return torch.stack([real_starts, real_lengths, lengths], 1)
 
     def _crop(self, name: str, rows: Rows, axis: int, starts: torch.Tensor) -> Rows:
-        if not isinstance(rows, list):
-            dim = self._dim(name, rows, axis)
-            windows = (
-                movable(self._lengthened(rows, dim)).movedim(dim, 1).unfold(1, self.length, 1).movedim(-1, dim + 1)
-            )
-            picked = windows[torch.arange(len(rows), device=rows.device), starts.to(rows.device)]
-            return viewed_as(picked.contiguous(), rows.dtype)
+        if isinstance(rows, list):
+            return self._crop_list(name, rows, axis, starts)
+        dim = self._dim(name, rows, axis)
+        values = movable(self._lengthened(rows, dim))
+        # A view of every possible window, indexed by the row and the window's start.
+        windows = values.movedim(dim, 1).unfold(1, self.length, 1).movedim(-1, dim + 1)
+        picked = windows[torch.arange(len(rows), device=rows.device), starts.to(rows.device)]
+        return viewed_as(picked.contiguous(), rows.dtype)
+
+    def _crop_list(self, name: str, rows: list[torch.Tensor], axis: int, starts: torch.Tensor) -> Rows:
         pairs = zip(rows, starts.tolist(), strict=True)
         cropped = [self._lengthened(row, axis).narrow(axis, start, self.length) for row, start in pairs]
         if not self.stack:
             return cropped
-        if other := next((row.shape for row in cropped if row.shape != cropped[0].shape), None):
-            raise self._error(
-                f"cropped rows of field {name!r} have shapes {tuple(cropped[0].shape)} and {tuple(other)}. "
-                "Set stack=False to keep a list."
-            )
+        for row in cropped:
+            if row.shape != cropped[0].shape:
+                raise self._error(
+                    f"cropped rows of field {name!r} have shapes {tuple(cropped[0].shape)} and {tuple(row.shape)}. "
+                    "Set stack=False to keep a list."
+                )
         return viewed_as(torch.stack([movable(row) for row in cropped]), rows[0].dtype)
 
     def _lengthened(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
@@ -125,4 +151,5 @@ class RandomCrop(Transform):
         shape[dim] = self.length - shape[dim]
         if shape[dim] <= 0:
             return tensor
-        return viewed_as(torch.cat([movable(tensor), movable(tensor).new_zeros(shape)], dim), tensor.dtype)
+        values = movable(tensor)
+        return viewed_as(torch.cat([values, values.new_zeros(shape)], dim), tensor.dtype)

@@ -45,7 +45,8 @@ def keyed_randint(
     seeds: torch.Tensor, shape: Sequence[int] | None = None, *, stream: str, low: int = 0, high: int
 ) -> torch.Tensor:
     """Uniform int64 values in `[low, high)`. The other arguments are those of `keyed_randn`."""
-    low, high = whole("low", low, None), whole("high", high, None)
+    low = whole("low", low, None)
+    high = whole("high", high, None)
     if not 0 < high - low <= _WIDEST_RANGE:
         raise LatentsError(f"high must be above low, by at most 2**40, but low is {low} and high is {high}.")
     return keyed_bits(seeds, shape, stream=stream) % (high - low) + low
@@ -76,28 +77,40 @@ def _draw(
     key: int,
     dtype: torch.dtype,
 ) -> torch.Tensor:
+    """Fill a tensor with what `make` makes of each place's word."""
     rows = len(check_seeds(seeds))
     shape = (rows,) if shape is None else shape
     if not is_list(shape) or not shape or shape[0] != rows:
         raise LatentsError(f"shape must start with the number of rows, but it is {shape!r} for {rows} seeds.")
     sizes = [whole("A dimension of shape", size, 0) for size in shape[1:]] or [1]
-    lines = seeds * _multiplier(0) + key
+    width = sizes[-1]
+
+    # A line runs along the last axis. Its start sums the terms of the seed and of all other axes.
+    line_starts = seeds * _multiplier(0) + key
     for axis, size in enumerate(sizes[:-1], 1):
-        lines = lines[..., None] + torch.arange(size, device=seeds.device) * _multiplier(axis)
-    lines, width = lines.reshape(-1, 1), sizes[-1]
-    steps = torch.arange((width + 1) // 2 if make is _normal else width, device=seeds.device) * _multiplier(len(sizes))
-    result = torch.empty((len(lines), width), dtype=dtype, device=seeds.device)
-    block = max(_BLOCK_VALUES // max(width, 1) if seeds.is_cpu else len(lines), 1)
-    for first in range(0, len(lines), block):
-        result[first : first + block] = make(_mix(lines[first : first + block] + steps))[:, :width]
+        line_starts = line_starts[..., None] + torch.arange(size, device=seeds.device) * _multiplier(axis)
+    line_starts = line_starts.reshape(-1, 1)
+    lines = len(line_starts)
+    words_per_line = (width + 1) // 2 if make is _normal else width
+    steps = torch.arange(words_per_line, device=seeds.device) * _multiplier(len(sizes))
+
+    result = torch.empty((lines, width), dtype=dtype, device=seeds.device)
+    lines_at_once = _BLOCK_VALUES // max(width, 1) if seeds.is_cpu else lines
+    lines_at_once = max(lines_at_once, 1)
+    for first in range(0, lines, lines_at_once):
+        block = slice(first, first + lines_at_once)
+        words = _mix(line_starts[block] + steps)
+        result[block] = make(words)[:, :width]
     return result.view(tuple(shape))
 
 
 def _normal(words: torch.Tensor) -> torch.Tensor:
     """Box and Muller's method: a word's low half gives an angle, and its high half a radius, for two neighbours."""
     angle = words.to(torch.int32).float().mul_(math.pi * 2.0**-31)
-    radius = _shifted(words, 33).int().float().add_(0.5).mul_(2.0**-31).log_().mul_(-2).sqrt_()
-    return torch.view_as_real(torch.complex(angle.cos().mul_(radius), angle.sin_().mul_(radius))).flatten(1)
+    uniform = _shifted(words, 33).int().float().add_(0.5).mul_(2.0**-31)
+    radius = uniform.log_().mul_(-2).sqrt_()
+    pairs = torch.complex(angle.cos().mul_(radius), angle.sin_().mul_(radius))
+    return torch.view_as_real(pairs).flatten(1)
 
 
 def _uniform(words: torch.Tensor) -> torch.Tensor:

@@ -31,14 +31,19 @@ class Normalize(Transform):
         scale: float = 1.0,
         axis: int = 0,
     ) -> None:
-        self.field, self.scale, self.axis = self._name(field), number("scale", scale), whole("axis", axis, None)
-        means, stds = self._numbers("mean", mean), self._numbers("std", std)
-        if flat := (stds.reshape(-1) <= 0).nonzero().flatten().tolist():
-            where = f" for channel {flat[0]}. Use 1 for a channel that never varies" if stds.dim() else ""
-            raise self._error(f"std must be above 0, but is {stds.reshape(-1)[flat[0]].item()}{where}.")
+        self.field = self._name(field)
+        self.scale = number("scale", scale)
+        self.axis = whole("axis", axis, None)
+        means = self._numbers("mean", mean)
+        stds = self._numbers("std", std)
+        for channel, value in enumerate(stds.reshape(-1).tolist()):
+            if value <= 0:
+                where = f" for channel {channel}. Use 1 for a channel that never varies" if stds.dim() else ""
+                raise self._error(f"std must be above 0, but is {value}{where}.")
         if means.dim() and stds.dim() and len(means) != len(stds):
             raise self._error(f"mean has {len(means)} values, but std has {len(stds)}. Give one for each channel.")
-        self.mean, self.std = means.tolist(), stds.tolist()
+        self.mean = means.tolist()
+        self.std = stds.tolist()
         shape = means.shape or stds.shape
         self._terms = Constant(torch.stack([means.expand(shape), stds.expand(shape) / self.scale]))
 
@@ -48,7 +53,8 @@ class Normalize(Transform):
 
     def inverse(self, values: R) -> R:
         """Take a batch of the field's values, such as a model's samples, back to the stored scale. Gradients flow."""
-        return cast(R, apply(lambda stacked: self._map(stacked, inverse=True), self._tensors(self.field, values)))
+        rows = self._tensors(self.field, values)
+        return cast(R, apply(lambda stacked: self._map(stacked, inverse=True), rows))
 
     def _map(self, stacked: torch.Tensor, inverse: bool) -> torch.Tensor:
         working, result = float_dtypes(stacked.dtype)
@@ -62,8 +68,13 @@ class Normalize(Transform):
                     "the channels, and put any SamplePosterior first."
                 )
             terms = terms.view(2, -1, *[1] * (stacked.dim() - dim - 1))
+        mean, divisor = terms
         values = stacked.to(working, copy=True)
-        return (values.mul_(terms[1]).add_(terms[0]) if inverse else values.sub_(terms[0]).div_(terms[1])).to(result)
+        if inverse:
+            values.mul_(divisor).add_(mean)
+        else:
+            values.sub_(mean).div_(divisor)
+        return values.to(result)
 
     def _numbers(self, name: str, given: Any) -> torch.Tensor:
         problem = self._error(f"{name} must be a finite number, or a list with one for each channel, not {given!r}.")

@@ -34,9 +34,11 @@ class SamplePosterior(Transform):
         sample_in_eval: bool = False,
         stream: str | None = None,
     ) -> None:
-        self.field, self.spread = self._name(field), one_of("spread", spread, ["std", "logvar"])
+        self.field = self._name(field)
+        self.spread = one_of("spread", spread, ["std", "logvar"])
         self.spread_field = None if spread_field is None else self._name(spread_field)
-        self.axis, self.sample_in_eval = whole("axis", axis, None), flag("sample_in_eval", sample_in_eval)
+        self.axis = whole("axis", axis, None)
+        self.sample_in_eval = flag("sample_in_eval", sample_in_eval)
         self.stream = self.field if stream is None else str(stream)
         if self.spread_field == self.field:
             raise self._error(
@@ -44,17 +46,20 @@ class SamplePosterior(Transform):
             )
 
     def __call__(self, batch: Batch, *, training: bool = True) -> dict[str, Any]:
-        means = self._rows(batch, self.field)
+        stored = self._rows(batch, self.field)
         if self.spread_field is None:
-            means, spreads = apply(lambda x: self._halves(x)[0], means), apply(lambda x: self._halves(x)[1], means)
+            means = apply(lambda stacked: self._halves(stacked)[0], stored)
+            spreads = apply(lambda stacked: self._halves(stacked)[1], stored)
         else:
+            means = stored
             spreads = self._rows(batch, self.spread_field)
         if training or self.sample_in_eval:
             seeds = self._seeds(batch, self.field, self.spread_field or self.field)
             latents = apply(self._sample, means, spreads, seeds)
         else:
-            latents = apply(lambda mean: mean.to(self._dtypes(mean)[1]).contiguous(), means)
-        return {name: values for name, values in batch.items() if name != self.spread_field} | {self.field: latents}
+            latents = apply(self._mean_alone, means)
+        others = {name: values for name, values in batch.items() if name != self.spread_field}
+        return others | {self.field: latents}
 
     def _halves(self, stacked: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         dim = self._dim(self.field, stacked, self.axis)
@@ -70,6 +75,10 @@ class SamplePosterior(Transform):
         if not stacked.is_floating_point():
             raise self._error(f"field {self.field!r} holds {stacked.dtype}. Dequantise it first, with Normalize.")
         return float_dtypes(stacked.dtype)
+
+    def _mean_alone(self, mean: torch.Tensor) -> torch.Tensor:
+        _, result = self._dtypes(mean)
+        return mean.to(result).contiguous()
 
     def _sample(self, mean: torch.Tensor, spread: torch.Tensor, seeds: torch.Tensor) -> torch.Tensor:
         working, result = self._dtypes(mean)
