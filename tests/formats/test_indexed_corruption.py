@@ -1,18 +1,19 @@
-"""Seeded corruption of every MDS and LitData parser ends in a `LatentsError` or a clean read."""
+"""Seeded corruption of every MDS and LitData parser ends in a `LatentsError`, or changes only the rows that it hit."""
 
 import json
-from collections import Counter
+import struct
 
 import numpy as np
 import pytest
 import torch
 
 from lightning_latents import LatentsError
-from tests.formats.indexed_support import copy_fixture, pick, read_all, u32, write_litdata, write_mds
+from tests.formats.indexed_support import assert_same, copy_fixture, pick, read_all, u32, write_litdata, write_mds
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 TRIALS = 40
+BLOCK = 16
 NUMBERS = [0, 1, 2, 63, 255, 256, 2**16, 2**31 - 1, 2**31, 2**32 - 1]
 JSON_VALUES = [None, True, -1, 0, 1, 7, 2**32, 2**70, 1.5, "", "x", "\ud800", [], [None], [[]], {}, {"a": 1}]
 NAMES = [
@@ -29,14 +30,14 @@ def tagged(folder):
 
 def arrow(folder, **options):
     samples = [{"text": "é" * 9 * i, "n": {"ids": [i] * i, "on": True}, "b": b"b", "tags": ["a"]} for i in range(9)]
-    return write_litdata(folder, samples, 9, **options)
+    return write_litdata(folder, samples, 6, **options)
 
 
 def mds(folder, compression=None):
     pixels = u32(2, 1, 1) + b"Lab"
     columns = {"a": ("ndarray", None), "b": ("json", None), "c": ("list[pil]", None), "d": ("str_decimal", None)}
-    rows = [[b"\x08\x08\1\2ab", b'{"a": 1}', u32(0, 1, len(pixels)) + pixels, b"1.5"]] * 40
-    return write_mds(folder, columns, [rows], compression)
+    rows = [[b"\x08\x08\1\2ab", b'{"a": %d}' % row, u32(0, 1, len(pixels)) + pixels, b"1.5"] for row in range(40)]
+    return write_mds(folder, columns, [rows[:30], rows[30:]], compression)
 
 
 WRITTEN = {
@@ -54,13 +55,38 @@ def make(name, parent):
     return WRITTEN[name](parent / name) if name in WRITTEN else copy_fixture(name, parent)
 
 
-def outcome(folder, cache):
+def read_or_refuse(folder, cache):
     try:
-        read_all(folder, block_size=16 if "tokens" in folder.name else None, cache_dir=cache)
+        return read_all(folder, block_size=BLOCK if "tokens" in folder.name else None, cache_dir=cache)
     except LatentsError as error:
         assert folder.name in str(error)
-        return "refused"
-    return "read"
+        return None
+
+
+def rows_hit(name, entry, original, damaged):
+    """The rows of the first shard that the damage may change. Neither format has a checksum for a row."""
+    count = entry.get("samples") or entry["chunk_size"]
+    if name in ("mds_gz", "mds_bz2"):  # these codecs have checksums
+        return set()
+    if any(packing in name for packing in ("zstd", "arrow", "_br", "snappy")):
+        return set(range(count))
+    changed = np.flatnonzero(np.frombuffer(original, "u1") != np.frombuffer(damaged, "u1"))
+    offsets = struct.unpack_from(f"<{count + 1}I", original, 4)
+    changed = changed[changed >= offsets[0]]  # damage to the header changes no row unnoticed
+    if "tokens" in name:
+        token_size = (offsets[-1] - offsets[0]) // entry["dim"]
+        return set((changed - offsets[0]) // (BLOCK * token_size))
+    return set(np.searchsorted(offsets, changed, side="right") - 1)
+
+
+def shards_of(index):
+    return index.get("shards") or index.get("chunks")
+
+
+def meaning_of(index):
+    """What an index alone says of the fields. With other words here, the same bytes rightly mean other values."""
+    config = index.get("config", {})
+    return [config.get(key) for key in ("data_format", "data_spec", "types")]
 
 
 def corrupt_bytes(data, rng):
@@ -87,24 +113,58 @@ def corrupt_json(value, rng):
 
 
 @pytest.mark.parametrize("name", [*COPIED, *WRITTEN])
-def test_a_corrupt_shard_is_refused_or_read(name, tmp_path):
-    folder, rng, outcomes = make(name, tmp_path), np.random.default_rng(list(name.encode())), Counter()
-    assert outcome(folder, tmp_path / "cache") == "read"
+def test_a_corrupt_shard_is_refused_or_changes_only_the_rows_that_were_hit(name, tmp_path):
+    folder = make(name, tmp_path)
+    rng = np.random.default_rng(list(name.encode()))
+    expected = read_or_refuse(folder, tmp_path / "cache")
+    entry = shards_of(json.loads((folder / "index.json").read_text()))[0]
     shard = min(path for path in folder.iterdir() if path.name != "index.json")
     original = shard.read_bytes()
+    refused = 0
     for trial in range(TRIALS):
-        shard.write_bytes(corrupt_bytes(original, rng))
-        outcomes[outcome(folder, tmp_path / f"cache{trial}")] += 1
-    assert outcomes["refused"]
+        damaged = corrupt_bytes(original, rng)
+        shard.write_bytes(damaged)
+        rows = read_or_refuse(folder, tmp_path / f"cache{trial}")
+        if rows is None:
+            refused += 1
+            continue
+        assert len(rows) == len(expected)
+        for row in set(range(len(rows))) - rows_hit(name, entry, original, damaged):
+            assert_same(rows[row], expected[row], f"trial {trial}, row {row}")
+    assert refused
 
 
 @pytest.mark.parametrize(
     "name", ["mds_objects", "mds_zstd", "litdata_nested", "litdata_zstd_chunk", "litdata_tokens", "arrow"]
 )
-def test_a_corrupt_index_is_refused_or_read(name, tmp_path):
-    folder, rng, outcomes = make(name, tmp_path), np.random.default_rng(list(name.encode())), Counter()
-    original = (folder / "index.json").read_text()
-    for _ in range(2 * TRIALS):
-        (folder / "index.json").write_text(json.dumps(corrupt_json(json.loads(original), rng)))
-        outcomes[outcome(folder, tmp_path / "cache")] += 1
-    assert outcomes["refused"]
+def test_a_corrupt_index_is_refused_or_gives_the_same_rows(name, tmp_path):
+    folder = make(name, tmp_path)
+    rng = np.random.default_rng(list(name.encode()))
+    expected = read_or_refuse(folder, tmp_path / "cache")
+    text = (folder / "index.json").read_text()
+    original = json.loads(text)
+    refused = compared = 0
+    for trial in range(2 * TRIALS):
+        damaged = corrupt_json(json.loads(text), rng)
+        (folder / "index.json").write_text(json.dumps(damaged))
+        rows = read_or_refuse(folder, tmp_path / "cache")
+        if rows is None:
+            refused += 1
+        elif len(shards_of(damaged)) < len(shards_of(original)):  # a sound index of fewer shards
+            assert len(rows) < len(expected)
+        elif meaning_of(damaged) != meaning_of(original):
+            assert len(rows) == len(expected)
+        else:
+            assert_same(rows, expected, f"trial {trial}")
+            compared += 1
+    assert refused and compared
+
+
+@pytest.mark.parametrize("name", ["mds_objects", "mds_zstd", "litdata_nested", "litdata_zstd_chunk", "arrow"])
+def test_a_shard_with_rows_that_the_index_calls_empty_is_refused(name, tmp_path):
+    folder = make(name, tmp_path)
+    index = json.loads((folder / "index.json").read_text())
+    shards_of(index)[0]["samples" if "mds" in name else "chunk_size"] = 0
+    (folder / "index.json").write_text(json.dumps(index))
+    with pytest.raises(LatentsError, match=r"rows, but the index says 0|bytes, but its index says"):
+        read_all(folder, cache_dir=tmp_path / "cache")

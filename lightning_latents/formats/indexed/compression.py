@@ -26,7 +26,8 @@ def inflate(file: File, data: bytes | memoryview, codec: str, limit: int) -> Ite
                 raise damaged(file, f"it claims to inflate to {size:,} bytes, where {limit:,} are expected")
             yield pa.decompress(data, size, "snappy", asbytes=True)
             return
-        stream, total = pa.CompressedInputStream(pa.BufferReader(data), CODECS[codec]), 0
+        stream = pa.CompressedInputStream(pa.BufferReader(data), CODECS[codec])
+        total = 0
         while piece := stream.read(_PIECE):
             total += len(piece)
             if total > limit:
@@ -38,7 +39,8 @@ def inflate(file: File, data: bytes | memoryview, codec: str, limit: int) -> Ite
 
 
 def inflate_exactly(file: File, data: bytes | memoryview, codec: str, size: int, stream: BinaryIO) -> None:
-    if (found := sum(map(stream.write, inflate(file, data, codec, size)))) != size:
+    found = sum(stream.write(piece) for piece in inflate(file, data, codec, size))
+    if found != size:
         raise damaged(file, f"it inflates to {found:,} bytes, where {size:,} are expected")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 # A column named `jpeg` holds whatever was downloaded. Formats that Pillow reads by running a program are left out.
 _FILE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+_PIXELS_HEADER = struct.Struct("<III")
 
 
 def open_image_file(data: bytes) -> Any:
@@ -26,12 +27,14 @@ def decode_pixels(data: bytes) -> Any:
     from PIL import Image
 
     width, height, mode_size = pixels_header(data)
-    return Image.frombytes(data[12 : 12 + mode_size].decode(), (width, height), data[12 + mode_size :])
+    pixels_start = _PIXELS_HEADER.size + mode_size
+    mode = data[_PIXELS_HEADER.size : pixels_start].decode()
+    return Image.frombytes(mode, (width, height), data[pixels_start:])
 
 
 def pixels_header(data: bytes) -> tuple[int, int, int]:
     """Width, height and the length of the mode. Pillow would allocate the image before it looks at the pixels."""
-    width, height, mode_size = struct.unpack_from("<III", data)
+    width, height, mode_size = _PIXELS_HEADER.unpack_from(data)
     if max(width, 1) * max(height, 1) > 8 * len(data):
         raise ValueError(f"{len(data):,} bytes cannot hold {width:,} by {height:,} pixels")
     return width, height, mode_size
@@ -41,9 +44,10 @@ def decode_list(data: bytes, *, start: int, decode: Callable[[bytes], Any]) -> l
     """From `start` on: a `u32` count, `u32` sizes, and the elements."""
     (count,) = struct.unpack_from("<I", data, start)
     sizes = struct.unpack_from(f"<{count}I", data, start + 4)
-    at, elements = start + 4 + 4 * count, []
+    at = start + 4 + 4 * count
     if at + sum(sizes) != len(data):
         raise ValueError(f"the list has {len(data):,} bytes, but its elements need {at + sum(sizes):,}")
+    elements = []
     for size in sizes:
         elements.append(decode(data[at : at + size]))
         at += size

@@ -27,15 +27,30 @@ def damaged(file: File, problem: str) -> LatentsError:
 
 
 class IndexedTable(Table):
-    """A shard's own header is compared with the index when it is first read, so opening touches no shard.
+    """A table whose shards an `index.json` lists, and which each start with the offsets of their rows.
 
+    A shard's own header is compared with the index when it is first read, so opening touches no shard with rows.
     `counts` is the number of entries in each shard's offset table.
     """
 
     def __init__(self, label: str, files: Sequence[File], counts: Sequence[int]) -> None:
-        self.label, self.files = label, FileSet(files)
-        self.shard_rows = self._counts = np.array(counts, np.int64)
+        self.label = label
+        self.files = FileSet(files)
+        self._counts = np.array(counts, np.int64)
+        self.shard_rows = self._counts
         self._starts = np.zeros(len(files), np.int64)  # of each shard's first row; 0 until the shard is checked
+        self._check_empty_shards()
+
+    def _check_empty_shards(self) -> None:
+        """No row leads to a shard that the index calls empty, so a wrong count would lose its rows unnoticed."""
+        empty = np.flatnonzero(self._counts == 0)
+        if len(empty):
+            self._check_counts(empty)
+            self.files.release()
+
+    def _check_counts(self, shards: Ints) -> None:
+        found = self.files.numbers(shards, 0, "<u4", 1)[:, 0].astype(np.int64)
+        self._expect(shards, found, self._counts[shards], "its header counts {:,} rows, but the index says {:,}")
 
     def _first_offsets(self, shards: Ints) -> Ints:
         """Where the rows start in each of these shards, after checking those that are new."""
@@ -46,9 +61,9 @@ class IndexedTable(Table):
         return self._starts[shards]
 
     def _check_shards(self, shards: Ints) -> None:
+        self._check_counts(shards)
         counts = self._counts[shards]
-        found, starts = self.files.numbers(shards, 0, "<u4", 2).T.astype(np.int64)
-        self._expect(shards, found, counts, "its header counts {:,} rows, but the index says {:,}")
+        starts = self.files.numbers(shards, 4, "<u4", 1)[:, 0].astype(np.int64)
         ends = self.files.numbers(shards, 4 + 4 * counts, "<u4", 1)[:, 0].astype(np.int64)
         sizes = np.array([self.files.files[shard].size for shard in shards.tolist()])
         self._expect(shards, ends, sizes, "its rows end at byte {:,}, but it has {:,} bytes")
@@ -59,6 +74,7 @@ class IndexedTable(Table):
         self._expect(shards, starts, header_ends, "its rows start at byte {:,}, but its header ends at {:,}")
 
     def _expect(self, shards: Ints, found: Ints, expected: Ints, problem: str) -> None:
-        if (wrong := found != expected).any():
+        wrong = found != expected
+        if wrong.any():
             first = int(wrong.argmax())
             raise damaged(self.files.files[shards[first]], problem.format(int(found[first]), int(expected[first])))

@@ -18,7 +18,9 @@ VERSION = 1
 MANIFEST = "latents-manifest.json"
 UNFINISHED = "latents-unfinished.json"
 SHARD_SUFFIX = ".latents.safetensors"
-OFFSETS, SHAPES = ":offsets", ":shapes"
+# An uneven field has two more tensors, named by these suffixes.
+OFFSETS = ":offsets"
+SHAPES = ":shapes"
 
 SAFETENSORS_DTYPES = {
     "bool": "BOOL",
@@ -41,7 +43,10 @@ _LARGEST_HEADER = 100_000_000
 
 @dataclass(frozen=True)
 class FieldSpec:
-    """`shape` is a row's. An uneven array has None for every axis. Other kinds have neither dtype nor shape."""
+    """The type of a field, as the manifest records it.
+
+    `shape` is a row's, and an uneven array has None for every axis. Other kinds have neither dtype nor shape.
+    """
 
     kind: Literal["array", "text", "bytes", "json"]
     dtype: str | None = None
@@ -49,7 +54,9 @@ class FieldSpec:
 
     @property
     def fixed_shape(self) -> tuple[int, ...] | None:
-        return None if self.shape is None or None in self.shape else tuple(size or 0 for size in self.shape)
+        if self.shape is None or None in self.shape:
+            return None
+        return tuple(size or 0 for size in self.shape)
 
     @property
     def item_size(self) -> int:
@@ -68,6 +75,8 @@ Fields = Mapping[str, FieldSpec]
 
 @dataclass(frozen=True)
 class Shard:
+    """One shard's entry in the manifest."""
+
     file: str
     first_row: int
     rows: int
@@ -80,6 +89,8 @@ class Shard:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The description of a finished dataset."""
+
     fields: Fields
     provenance: Mapping[str, Any]
     shards: tuple[Shard, ...]
@@ -94,15 +105,18 @@ class Manifest:
             "fields": fields_to_json(self.fields),
         }
         shards = ",\n".join(f"    {json.dumps(vars(shard))}" for shard in self.shards)
-        return (json.dumps(head, indent=2).removesuffix("\n}") + f',\n  "shards": [\n{shards}\n  ]\n}}\n').encode()
+        unclosed_head = json.dumps(head, indent=2).removesuffix("\n}")
+        return f'{unclosed_head},\n  "shards": [\n{shards}\n  ]\n}}\n'.encode()
 
 
 def fields_to_json(fields: Fields) -> list[dict[str, Any]]:
-    return [
-        {"name": name, "kind": field.kind}
-        | ({} if field.shape is None else {"dtype": field.dtype, "shape": list(field.shape)})
-        for name, field in fields.items()
-    ]
+    entries = []
+    for name, field in fields.items():
+        entry: dict[str, Any] = {"name": name, "kind": field.kind}
+        if field.shape is not None:
+            entry |= {"dtype": field.dtype, "shape": list(field.shape)}
+        entries.append(entry)
+    return entries
 
 
 def tensor_types(fields: Fields, rows: int) -> dict[str, tuple[str, tuple[int, ...] | None]]:
@@ -139,7 +153,8 @@ def parse_manifest(content: bytes, label: str) -> Manifest:
     try:
         stored = json.loads(content)
         _require(stored["format"] == FORMAT, f"its format is not {FORMAT!r}")
-        if (version := _count(stored["version"])) > VERSION:
+        version = _count(stored["version"])
+        if version > VERSION:
             raise LatentsError(
                 f"{label} has format version {version}, but this release reads versions up to {VERSION}. "
                 "Upgrade lightning-latents."

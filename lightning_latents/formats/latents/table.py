@@ -19,6 +19,7 @@ from lightning_latents.formats.latents.manifest import (
     SHARD_SUFFIX,
     UNFINISHED,
     Fields,
+    FieldSpec,
     Manifest,
     Shard,
     parse_manifest,
@@ -49,8 +50,10 @@ def has_manifest(location: Location) -> bool:
 
 def open_manifest(location: Location, source: Source) -> Table:
     """A folder or its manifest gives all rows. A list or glob of its shards gives theirs, in that order."""
-    folder, chosen = location.folder, [name for name in location.names or () if name != MANIFEST]
-    if nested := sorted({posixpath.dirname(name) for name in chosen if "/" in name and is_own_file(name)}):
+    folder = location.folder
+    chosen = [name for name in location.names or () if name != MANIFEST]
+    nested = sorted({posixpath.dirname(name) for name in chosen if "/" in name and is_own_file(name)})
+    if nested:
         raise LatentsError(
             f"The files chosen in {folder.label} belong to separate datasets ({examples(nested)}). "
             "Give each folder as a source of its own."
@@ -59,7 +62,8 @@ def open_manifest(location: Location, source: Source) -> Table:
     shards: Sequence[Shard] = manifest.shards
     if chosen:
         listed = {shard.file: shard for shard in shards}
-        if strangers := [name for name in chosen if name not in listed]:
+        strangers = [name for name in chosen if name not in listed]
+        if strangers:
             raise LatentsError(
                 f"{manifest_file.label} does not list {examples(strangers)}. Give the folder, or only its shards."
             )
@@ -102,9 +106,12 @@ class _ShardFile(File):
     def __init__(self, folder: Folder, shard: Shard, fields: Fields) -> None:
         self.label = f"{folder.label.rstrip('/')}/{shard.file}"
         self.identity = f"{self.label}:{shard.sha256}"
-        self._folder, self._shard, self._fields = folder, shard, fields
+        self._folder = folder
+        self._shard = shard
+        self._fields = fields
         self._found: File | None = None
-        self.is_remote, self.is_cached = folder.is_remote, folder.is_cached
+        self.is_remote = folder.is_remote
+        self.is_cached = folder.is_cached
 
     @property
     def size(self) -> int:
@@ -150,16 +157,15 @@ class _ShardFile(File):
 
 
 class ManifestTable(Table):
+    """The rows of a dataset in our own format. The manifest says where each tensor of each shard lies."""
+
     format = "latents"
 
     def __init__(self, label: str, manifest: Manifest, shards: Sequence[Shard], files: Sequence[File]) -> None:
-        self.label, self.provenance, self.files = label, manifest.provenance, FileSet(files)
-        self.fields = {
-            name: StoredField("object", decode=json.loads)
-            if field.kind == "json"
-            else StoredField(field.kind, field.dtype, field.fixed_shape)
-            for name, field in manifest.fields.items()
-        }
+        self.label = label
+        self.provenance = manifest.provenance
+        self.files = FileSet(files)
+        self.fields = {name: _stored_field(spec) for name, spec in manifest.fields.items()}
         self.shard_rows = np.array([shard.rows for shard in shards], np.int64)
         self._specs = manifest.fields
         self._digests = {number: ("sha256", shard.sha256) for number, shard in enumerate(shards)}
@@ -168,18 +174,21 @@ class ManifestTable(Table):
         data_starts = np.array([shard.data_start for shard in shards], np.int64)
         for name in shards[0].tensors if shards else ():
             starts, stops = np.array([shard.tensors[name] for shard in shards], np.int64).T
-            self._starts[name], self._sizes[name] = data_starts + starts, stops - starts
+            self._starts[name] = data_starts + starts
+            self._sizes[name] = stops - starts
 
     def locate(self, rows: Ints, names: Sequence[str]) -> dict[str, Cells]:
         shards, places = self.split(rows)
         cells = {}
         for name in names:
             field = self._specs[name]
-            if (shape := field.fixed_shape) is None:
+            shape = field.fixed_shape
+            if shape is None:
                 cells[name] = self._locate_uneven(name, rows, shards, places)
             else:
                 stride = math.prod(shape) * field.item_size
-                cells[name] = Cells(self.files.spans(shards, self._starts[name][shards] + places * stride, stride))
+                offsets = self._starts[name][shards] + places * stride
+                cells[name] = Cells(self.files.spans(shards, offsets, stride))
         return cells
 
     def checksums(self, rows: Ints) -> Iterable[Checksum]:
@@ -194,12 +203,15 @@ class ManifestTable(Table):
 
     def _locate_uneven(self, name: str, rows: Ints, shards: Ints, places: Ints) -> Cells:
         field = self._specs[name]
-        starts, stops = self.files.numbers(shards, self._starts[name + OFFSETS][shards] + places * 8, "<i8", 2).T
-        counts, shapes = stops - starts, None
+        offsets_at = self._starts[name + OFFSETS][shards] + places * 8
+        starts, stops = self.files.numbers(shards, offsets_at, "<i8", 2).T
+        counts = stops - starts
+        shapes = None
         damaged = out_of_range(starts, counts, self._sizes[name][shards] // field.item_size)
         if field.shape is not None:
             rank = len(field.shape)
-            shapes = self.files.numbers(shards, self._starts[name + SHAPES][shards] + places * 8 * rank, "<i8", rank)
+            shapes_at = self._starts[name + SHAPES][shards] + places * 8 * rank
+            shapes = self.files.numbers(shards, shapes_at, "<i8", rank)
             # Summed as logarithms, because a product of damaged sizes can overflow to the right count.
             is_huge = np.log2(np.maximum(shapes, 1)).sum(axis=1) > 50
             damaged |= is_huge | (shapes < 0).any(axis=1) | (shapes.prod(axis=1) != counts)
@@ -212,3 +224,9 @@ class ManifestTable(Table):
             )
         offsets = self._starts[name][shards] + starts * field.item_size
         return Cells(self.files.spans(shards, offsets, counts * field.item_size), shapes)
+
+
+def _stored_field(spec: FieldSpec) -> StoredField:
+    if spec.kind == "json":
+        return StoredField("object", decode=json.loads)
+    return StoredField(spec.kind, spec.dtype, spec.fixed_shape)

@@ -47,10 +47,14 @@ def can_point(leaf: Leaf) -> bool:
 
 
 class ArrowChunk:
+    """The Arrow table at the end of a chunk. `points` tells whether its items hold pointers for the large values."""
+
     def __init__(self, file: File, count: int, leaves: Sequence[Leaf], in_place: bool) -> None:
         import pyarrow as pa
 
-        self._file, self._count, self._leaves = file, count, leaves
+        self._file = file
+        self._count = count
+        self._leaves = leaves
         end = file.size - _TRAILER
         start = end - int.from_bytes(file.read(max(end, 0), 4), "little")
         if start < 0 or not may_be_arrow(leaves):
@@ -66,13 +70,16 @@ class ArrowChunk:
 
     def items(self) -> Iterator[bytes]:
         """Each row as an item of a plain chunk."""
-        sizes, left = struct.Struct(f"<{len(self._leaves)}I"), self._count
+        sizes = struct.Struct(f"<{len(self._leaves)}I")
+        rows = 0
         with self._reading():
             for batch in self._batches:
-                if (left := left - batch.num_rows) < 0:
+                rows += batch.num_rows
+                if rows > self._count:
                     raise damaged(self._file, f"its Arrow table has more than the {self._count:,} rows in its index")
                 batch.validate(full=True)
-                for values in zip(*(self._encode(batch, leaf) for leaf in self._leaves), strict=True):
+                columns = [self._encode(batch, leaf) for leaf in self._leaves]
+                for values in zip(*columns, strict=True):
                     yield b"".join([sizes.pack(*map(len, values)), *values])
 
     @contextmanager
@@ -93,12 +100,15 @@ class ArrowChunk:
         for key in leaf.path:
             place = column.type.get_field_index(key) if pa.types.is_struct(column.type) else -1
             column = column.flatten()[place] if place >= 0 else pa.nulls(len(column))
+        as_pointers = self.points and can_point(leaf)
         if leaf.list_dtype:
-            return self._encode_lists(column, leaf.list_dtype, self.points and can_point(leaf))
-        if self.points and can_point(leaf):
-            _, offsets, data = (column := column.cast(pa.binary())).buffers()
+            return self._encode_lists(column, leaf.list_dtype, as_pointers)
+        if as_pointers:
+            column = column.cast(pa.binary())
+            _, offsets, data = column.buffers()
             return self._pointers(data, np.frombuffer(offsets, "<i4", len(column) + 1, 4 * column.offset))
-        encode, takes_none = _ENCODERS[leaf.serializer], leaf.serializer in ("json", "pickle")
+        encode = _ENCODERS[leaf.serializer]
+        takes_none = leaf.serializer in ("json", "pickle")
         return [encode(value) if takes_none or value is not None else b"" for value in column.to_pylist()]
 
     def _encode_lists(self, column: Any, dtype: str, as_pointers: bool) -> list[bytes]:
@@ -107,10 +117,12 @@ class ArrowChunk:
         column = column.cast(pa.list_(pa.from_numpy_dtype(np.dtype(dtype))))
         if column.null_count or column.values.null_count:
             raise ValueError("a list of numbers holds None")
-        offsets, header = column.offsets.to_numpy().astype(np.int64), struct.Struct("<BI")
+        offsets = column.offsets.to_numpy().astype(np.int64)
+        header = struct.Struct("<BI")
         if as_pointers:
             # A pointer is as long as one number, so it passes for a list of one.
-            pointers = self._pointers(column.values.buffers()[1], (offsets + column.values.offset) * POINTER.size)
+            _, data = column.values.buffers()
+            pointers = self._pointers(data, (offsets + column.values.offset) * POINTER.size)
             return [header.pack(_LIST_TAGS[dtype], 1) + pointer for pointer in pointers]
         values = column.values.to_numpy(zero_copy_only=False)
         return [

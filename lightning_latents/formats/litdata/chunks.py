@@ -23,6 +23,8 @@ _FURTHEST_SAMPLE = 2**20
 
 @dataclass(frozen=True)
 class Chunk:
+    """One chunk, as the index describes it. Its `file` reads in the plain layout, however it is stored."""
+
     file: File
     items: int
     sizes: tuple[int, ...]  # those that the index allows
@@ -42,11 +44,13 @@ class Chunk:
             return
         yield f"{self.items}:{self.sizes[0]}".encode()
         end = min(header_size(self.items), _FURTHEST_SAMPLE) + _SAMPLE_BYTES
-        yield inflate_start(stored, end) if stored.read(0, 4) == ZSTD_MAGIC else stored.read(0, end)
+        is_compressed = stored.read(0, 4) == ZSTD_MAGIC
+        yield inflate_start(stored, end) if is_compressed else stored.read(0, end)
 
 
 def open_chunks(index: Index, config: dict[str, Any], leaves: Sequence[Leaf], cache: Cache) -> list[Chunk]:
-    compression, level = config.get("compression"), config.get("compression_level")
+    compression = config.get("compression")
+    level = config.get("compression_level")
     if compression and not str(compression).startswith("zstd"):
         raise LatentsError(
             f"{index.label} names the compression {str(compression)[:40]!r}, but only zstd can be read. "
@@ -55,17 +59,21 @@ def open_chunks(index: Index, config: dict[str, Any], leaves: Sequence[Leaf], ca
     whole_file = bool(compression) and level in (None, "chunk")
     # Releases that write Arrow chunks also record `types`.
     may_be_packed = bool(compression) or ("types" in config and may_be_arrow(leaves))
-    has_pointers = may_be_packed and not (compression or config.get("ipc_compression")) and any(map(can_point, leaves))
+    is_compressed = compression or config.get("ipc_compression")
+    has_pointers = may_be_packed and not is_compressed and any(map(can_point, leaves))
     digest = hashlib.sha256(ascii([vars(leaf) for leaf in leaves]).encode()).hexdigest()
 
-    entries, chunks = index.get(index.content, "chunks", list), []
+    entries = index.get(index.content, "chunks", list)
+    chunks = []
     for number, entry in enumerate(entries):
-        name, items = index.get(entry, "filename", str), index.count(entry, "chunk_size")
+        name = index.get(entry, "filename", str)
+        items = index.count(entry, "chunk_size")
         size = index.count(entry, "chunk_bytes")
         # Up to release 0.2.39 the size leaves out the header.
         sizes = (size,) if "types" in config else (size, size + header_size(items))
         file = _whole_file(index, name, sizes) if whole_file else index.file(name, *sizes)
-        if header_size(items) > (max(sizes) if whole_file else file.size):
+        room = max(sizes) if whole_file else file.size
+        if header_size(items) > room:
             raise index.damaged(f"it gives {name!r} {items:,} rows, too many for its {size:,} bytes")
         # A remote chunk is copied to the cache anyway.
         in_place = has_pointers and isinstance(file, LocalFile)
@@ -81,6 +89,6 @@ def _whole_file(index: Index, name: str, sizes: tuple[int, ...]) -> File:
     """LitData's reader replaces `chunk.zstd.bin` with `chunk.bin`, and leaves the index as it is."""
     inflated_name = re.sub(r"\.zstd(:\d+)?\.bin$", ".bin", name)
     inflated = index.find(inflated_name)
-    if inflated and inflated.size in sizes:
-        return inflated
-    return index.file(inflated_name, *sizes) if inflated and not index.find(name) else index.file(name)
+    if inflated and (inflated.size in sizes or not index.find(name)):
+        return index.file(inflated_name, *sizes)
+    return index.file(name)

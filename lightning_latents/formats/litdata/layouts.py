@@ -89,7 +89,8 @@ class PackedChunk(DerivedFile):
 def write_plain(file: File, stream: BinaryIO, *, packing: Packing) -> None:
     head = file.read(0, 8)
     if packing.whole_file and (head.startswith(ZSTD_MAGIC) or file.size not in packing.sizes):
-        size = sum(map(stream.write, inflate(file, file.read(0, file.size), "zstd", max(packing.sizes))))
+        pieces = inflate(file, file.read(0, file.size), "zstd", max(packing.sizes))
+        size = sum(stream.write(piece) for piece in pieces)
         if size not in packing.sizes:
             raise damaged(file, f"it inflates to {size:,} bytes, but its index says {packing.sizes[0]:,}")
     elif head == _FRAMED_MAGIC:
@@ -115,7 +116,8 @@ def _check_count(file: File, found: int, items: int) -> None:
 
 
 def _write_items(file: File, items: Iterable[Iterable[bytes]], count: int, stream: BinaryIO, mark: bytes = b"") -> None:
-    offsets = [end := stream.seek(header_size(count) + len(mark))]
+    end = stream.seek(header_size(count) + len(mark))
+    offsets = [end]
     for pieces in items:
         for piece in pieces:
             end += len(piece)
@@ -144,17 +146,21 @@ def _write_frames(file: File, data: memoryview, count: int, stream: BinaryIO) ->
     if (version, flags) != (1, 0):
         raise damaged(file, f"its frames have version {version} and flags {flags}, but only 1 and 0 are known")
     _check_count(file, found, count)
-    if len(data) < (table_end := table_start + frames * _FRAME.size):
+    table_end = table_start + frames * _FRAME.size
+    if len(data) < table_end:
         raise damaged(file, f"it has {len(data):,} bytes, but its header needs {table_end:,}")
     offsets = np.frombuffer(data, "<u4", count + 1, _FRAMED_PREFIX.size).astype(np.int64) + header_size(count)
     if offsets.max() > LARGEST_SHARD:
         raise damaged(file, f"it claims to inflate to more than {LARGEST_SHARD:,} bytes")
     stream.write(struct.pack("<I", count) + offsets.astype("<u4").tobytes())
 
-    done, position = 0, table_end
+    done = 0
+    position = table_end
     for first, items, start, packed_size, size in _FRAME.iter_unpack(data[table_start:table_end]):
-        if (first, start) != (done, position) or done + items > count or offsets[done + items] - offsets[done] != size:
+        follows_last = first == done and start == position
+        if not follows_last or done + items > count or offsets[done + items] - offsets[done] != size:
             raise damaged(file, f"the frame that follows its first {done:,} rows does not match its offsets")
         inflate_exactly(file, data[start : start + packed_size], "zstd", size, stream)
-        done, position = done + items, start + packed_size
+        done += items
+        position += packed_size
     _check_count(file, done, count)

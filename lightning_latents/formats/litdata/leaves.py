@@ -91,7 +91,8 @@ class _ListHeader(ArrayHeader):
         """An empty list has no dtype, and so whichever tag."""
         assert codes is not None
         own = next(tag for tag, dtype in NUMBER_LISTS.items() if dtype == self.dtype)
-        super()._check_codes(np.where(sizes == 5, own, codes), sizes)
+        is_empty = sizes == self.prefix_size + 4
+        super()._check_codes(np.where(is_empty, own, codes), sizes)
 
 
 def flat_dtype(serializer: str) -> str | None:
@@ -118,7 +119,9 @@ def column_of(leaf: Leaf) -> Column:
         return Column(StoredField("object", decode=pickle.loads, pickled=True))
     if family in _MEDIA:
         return Column(StoredField("object", decode=partial(_decode_media, name), pickled=family == "graph"))
-    return Column(StoredField("bytes", unknown_serializer=None if name == "bytes" or family == "file" else name))
+    if name == "bytes" or family == "file":
+        return Column(StoredField("bytes"))
+    return Column(StoredField("bytes", unknown_serializer=name))
 
 
 def _decode_media(name: str, data: bytes) -> Any:

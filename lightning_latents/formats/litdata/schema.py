@@ -15,6 +15,8 @@ _LIST_DTYPES = {"int": "int64", "float": "float64", "bool": "bool"}
 
 @dataclass(frozen=True)
 class Leaf:
+    """One value of a nested sample: the keys that lead to it, and the serializer that wrote it."""
+
     path: tuple[str, ...]
     serializer: str
     list_dtype: str | None = None  # set for a `json` leaf that is a flat list of one kind of number in every row
@@ -26,13 +28,15 @@ class Leaf:
 def read_leaves(index: Index, config: dict[str, Any]) -> list[Leaf]:
     serializers = index.strings(config, "data_format")
     spec = _parse(index, index.get(config, "data_spec", str))
-    paths = list(_paths(index, spec[1] if isinstance(spec, list) and len(spec) == 2 else None, ()))
+    root = spec[1] if isinstance(spec, list) and len(spec) == 2 else None  # after a protocol number
+    paths = list(_paths(index, root, ()))
     if not paths or len(paths) != len(serializers):
         raise index.damaged(f"its data_spec has {len(paths):,} leaves, and its data_format {len(serializers):,}")
-    return [
-        Leaf(path, serializer, _list_dtype(config.get("types"), path) if serializer == "json" else None)
-        for path, serializer in zip(paths, serializers, strict=True)
-    ]
+    leaves = []
+    for path, serializer in zip(paths, serializers, strict=True):
+        list_dtype = _list_dtype(config.get("types"), path) if serializer == "json" else None
+        leaves.append(Leaf(path, serializer, list_dtype))
+    return leaves
 
 
 def leaf_names(leaves: list[Leaf], unnamed: str) -> list[str]:
@@ -76,4 +80,7 @@ def _list_dtype(types: Any, path: tuple[str, ...]) -> str | None:
     for key in path:
         fields = node.get("fields") if isinstance(node, dict) else None
         node = fields.get(key) if isinstance(fields, dict) else None
-    return next((dtype for kind, dtype in _LIST_DTYPES.items() if node == {"type": "list", "value": kind}), None)
+    for kind, dtype in _LIST_DTYPES.items():
+        if node == {"type": "list", "value": kind}:
+            return dtype
+    return None

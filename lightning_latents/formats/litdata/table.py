@@ -29,6 +29,8 @@ _SAMPLED_CHUNKS = 4
 
 
 class _Chunks(IndexedTable):
+    """What the two tables of LitData share: how their chunks are known again."""
+
     format = "litdata"
     _chunks: Sequence[Chunk]
 
@@ -44,6 +46,8 @@ class _Chunks(IndexedTable):
 
 
 class SampleTable(_Chunks, RowTable):
+    """The samples of a LitData dataset, with a field for each leaf."""
+
     def __init__(self, label: str, chunks: Sequence[Chunk], leaves: list[Leaf]) -> None:
         self._chunks = chunks
         names = leaf_names(leaves, label.rstrip("/").rpartition("/")[2])
@@ -56,7 +60,8 @@ class SampleTable(_Chunks, RowTable):
 
     def locate(self, rows: Ints, names: Sequence[str]) -> dict[str, Cells]:
         cells = super().locate(rows, names)
-        if pointed := self._pointed.intersection(names):
+        pointed = self._pointed.intersection(names)
+        if pointed:
             shards = self.split(rows)[0]
             cells.update({name: self._follow(cells[name], shards) for name in pointed})
         return cells
@@ -87,20 +92,25 @@ class SampleTable(_Chunks, RowTable):
 
 
 class TokenTable(_Chunks):
-    """As with `TokensLoader`, blocks cross documents but not chunks, and each chunk's remainder is left out."""
+    """The tokens of a LitData dataset, cut into blocks.
+
+    As with `TokensLoader`, blocks cross documents but not chunks, and each chunk's remainder is left out.
+    """
 
     def __init__(self, label: str, chunks: Sequence[Chunk], dtype: str, block_size: int) -> None:
         self._chunks = chunks
         super().__init__(label, [chunk.file for chunk in chunks], [chunk.items for chunk in chunks])
         tokens = np.array([_token_count(chunk, dtype) for chunk in chunks], np.int64)
-        if block_size > (most := int(tokens.max())):
+        most = int(tokens.max())
+        if block_size > most:
             raise LatentsError(
                 f"block_size is {block_size:,}, but the largest chunk of {label} has {most:,} tokens, and blocks do "
                 "not cross chunks. Lower block_size, or write larger chunks."
             )
         self.shard_rows = tokens // block_size
         self.fields = {"tokens": StoredField("array", dtype, (block_size,))}
-        self._block_bytes, self._token_bytes = block_size * ITEM_SIZES[dtype], tokens * ITEM_SIZES[dtype]
+        self._block_bytes = block_size * ITEM_SIZES[dtype]
+        self._token_bytes = tokens * ITEM_SIZES[dtype]
 
     def locate(self, rows: Ints, names: Sequence[str]) -> dict[str, Cells]:
         shards, places = self.split(rows)
@@ -113,16 +123,16 @@ class TokenTable(_Chunks):
 
     def _check_layout(self, shards: Ints, header_ends: Ints, starts: Ints, ends: Ints) -> None:
         super()._check_layout(shards, header_ends, starts, ends)
-        self._expect(
-            shards, ends - starts, self._token_bytes[shards], "its tokens take {:,} bytes, but should take {:,}"
-        )
+        needed = self._token_bytes[shards]
+        self._expect(shards, ends - starts, needed, "its tokens take {:,} bytes, but should take {:,}")
 
 
 def _token_count(chunk: Chunk, dtype: str) -> int:
     """The index has no count for a chunk whose first document is empty."""
     if chunk.tokens is None:
         return (chunk.file.size - header_size(chunk.items)) // ITEM_SIZES[dtype]
-    if (needed := header_size(chunk.items) + chunk.tokens * ITEM_SIZES[dtype]) not in chunk.sizes:
+    needed = header_size(chunk.items) + chunk.tokens * ITEM_SIZES[dtype]
+    if needed not in chunk.sizes:
         raise LatentsError(
             f"The index gives {chunk.file.label} {chunk.sizes[0]:,} bytes, but its {chunk.tokens:,} tokens of {dtype} "
             f"need {needed:,}. Write the dataset again, with one dtype and one dimension for all documents."
@@ -151,7 +161,8 @@ def open_litdata(location: Location, source: Source) -> Table:
                 "Remove block_size, or write the dataset with item_loader=TokensLoader()."
             )
         return SampleTable(label, chunks, leaves)
-    if (dtype := flat_dtype(leaves[0].serializer)) is None:
+    dtype = flat_dtype(leaves[0].serializer)
+    if dtype is None:
         raise parts[0][0].damaged(f"it describes tokens, but as {leaves[0]!r}, not as arrays of one dimension")
     if source.block_size is None:
         raise LatentsError(
@@ -165,7 +176,8 @@ def _config(index: Index) -> dict[str, Any]:
     config = index.get(index.content, "config", dict)
     if config.get("encryption"):
         raise LatentsError(f"{index.label} describes encrypted chunks. Write the dataset without encryption.")
-    if (loader := config.get("item_loader")) not in (None, "PyTreeLoader", "TokensLoader"):
+    loader = config.get("item_loader")
+    if loader not in (None, "PyTreeLoader", "TokensLoader"):
         way_out = (
             "Give its files with a glob, '*.parquet'" if loader == "ParquetLoader" else "Write it with one of them"
         )
@@ -187,7 +199,9 @@ def _common_leaves(parts: Sequence[tuple[Index, dict[str, Any]]]) -> list[Leaf]:
                 f"{index.label} has the fields {examples(own, 30)} for {loaders[0]}, but {first.label} has "
                 f"{examples(leaves, 30)} for {loaders[1]}. Open them as separate sources."
             )
-        leaves = [a if a == b else replace(a, list_dtype=None) for a, b in zip(leaves, own, strict=True)]
+        # A list is an array only if it is one in every part.
+        pairs = zip(leaves, own, strict=True)
+        leaves = [leaf if leaf == other else replace(leaf, list_dtype=None) for leaf, other in pairs]
     return leaves
 
 

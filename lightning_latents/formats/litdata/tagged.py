@@ -13,7 +13,12 @@ from lightning_latents.formats.litdata.schema import DEEPEST_NESTING
 
 NUMBER_LISTS = {2: "int64", 3: "float64", 4: "bool"}
 
-_JSON, _STRINGS, _DICT, _RECORDS, _STRING, _NULL = 0, 1, 5, 6, 7, 11
+_JSON = 0
+_STRINGS = 1
+_DICT = 5
+_RECORDS = 6
+_STRING = 7
+_NULL = 11
 _NUMBERS = {8: "<q", 9: "<d", 10: "?"}
 _RECORD_TAGS = {0x10: _NULL, 0x11: _STRING, 0x12: 8, 0x13: 9, 0x14: 10}
 _LAST_TAG = 0x20  # JSON text starts with a printable character
@@ -23,15 +28,18 @@ def decode_tagged(data: bytes) -> Any:
     if not data or data[0] > _LAST_TAG:
         return json.loads(data)
     reader = _Reader(data)
-    value = reader.value(reader.number("B"), 0)
+    value = reader.value(reader.tag(), depth=0)
     if reader.at != len(data):
         raise ValueError(f"its value ends at byte {reader.at:,} of {len(data):,}")
     return value
 
 
 class _Reader:
+    """Walks through one value, and never takes more bytes than it has."""
+
     def __init__(self, data: bytes) -> None:
-        self.data, self.at = data, 0
+        self.data = data
+        self.at = 0
 
     def take(self, size: int) -> bytes:
         self.at += size
@@ -41,6 +49,9 @@ class _Reader:
 
     def number(self, layout: str = "<I") -> Any:
         return struct.unpack(layout, self.take(struct.calcsize(layout)))[0]
+
+    def tag(self) -> int:
+        return self.take(1)[0]
 
     def text(self) -> str:
         return self.take(self.number()).decode()
@@ -62,12 +73,18 @@ class _Reader:
         if tag == _STRINGS:
             return [self.text() for _ in range(self.number())]
         if tag == _DICT:
-            return {self.text(): self.value(self.number("B"), depth + 1) for _ in range(self.number())}
+            return {self.text(): self.value(self.tag(), depth + 1) for _ in range(self.number())}
         if tag == _RECORDS:
-            count, keys = self.number(), [self.text() for _ in range(self.number())]
-            if not keys:
-                raise ValueError(f"it claims {count:,} records with no keys")
-            return [
-                {key: self.value(_RECORD_TAGS.get(self.number("B"), -1), depth) for key in keys} for _ in range(count)
-            ]
+            return self._records(depth)
         raise ValueError(f"it has an unknown tag at byte {self.at - 1:,}")
+
+    def _records(self, depth: int) -> list[dict[str, Any]]:
+        """A list of flat dicts, whose keys are stored once."""
+        count = self.number()
+        keys = [self.text() for _ in range(self.number())]
+        if not keys:
+            raise ValueError(f"it claims {count:,} records with no keys")
+        return [{key: self._record_value(depth) for key in keys} for _ in range(count)]
+
+    def _record_value(self, depth: int) -> Any:
+        return self.value(_RECORD_TAGS.get(self.tag(), -1), depth)

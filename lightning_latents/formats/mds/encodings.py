@@ -45,10 +45,13 @@ class _ShapeHeader(ArrayHeader):
     @classmethod
     def parse(cls, prefixes: npt.NDArray[np.uint8]) -> Prefixes:
         last = prefixes[:, -1].astype(np.int64)
-        return Prefixes(prefixes[:, 0].astype(np.int64) if cls.dtypes else None, last >> 2, last & 3)
+        codes = prefixes[:, 0].astype(np.int64) if cls.dtypes else None
+        return Prefixes(codes, last >> 2, last & 3)
 
 
 class _DtypeAndShapeHeader(_ShapeHeader):
+    """The same, after one byte for the dtype."""
+
     prefix_size = 2
     dtypes: ClassVar[Mapping[int, str]] = _DTYPES
 
@@ -78,15 +81,16 @@ def column_of(index: Index, name: str, encoding: str, size: int | None) -> Colum
     if encoding in _DECODERS:
         return Column(StoredField("object", decode=_DECODERS[encoding], pickled=encoding == "pkl"), size)
     scalar = "int64" if encoding == "int" else encoding
-    shape: tuple[int, ...] | None
-    if scalar in _DTYPES.values() and not (size or 0) % ITEM_SIZES[scalar]:
-        shape = None if size is None else () if size == ITEM_SIZES[scalar] else (size // ITEM_SIZES[scalar],)
-        return Column(StoredField("array", scalar, shape), size)
+    if scalar in _DTYPES.values() and (size or 0) % ITEM_SIZES[scalar] == 0:
+        return Column(StoredField("array", scalar, _flat_shape(scalar, size)), size)
 
     array = _NDARRAY.fullmatch(encoding.replace(" ", ""))
-    if array is None or (array["dtype"] not in _DTYPES.values() and (array["dtype"] or array["shape"])):
+    if array is None:
         return Column(StoredField("bytes"), size)
     dtype = array["dtype"]
+    is_bare = not dtype and not array["shape"]
+    if dtype not in _DTYPES.values() and not is_bare:
+        return Column(StoredField("bytes"), size)
     if not array["shape"]:
         return Column(StoredField("array", dtype), size, _ShapeHeader if dtype else _DtypeAndShapeHeader)
     shape = tuple(map(int, array["shape"].split(",")))
@@ -94,3 +98,11 @@ def column_of(index: Index, name: str, encoding: str, size: int | None) -> Colum
     if size not in (None, needed) or not 0 < needed <= LARGEST_SHARD:
         raise index.damaged(f"column {name!r} has the size {size}, but its encoding {encoding!r} needs {needed:,}")
     return Column(StoredField("array", dtype, shape), size)
+
+
+def _flat_shape(dtype: str, size: int | None) -> tuple[int, ...] | None:
+    """The shape of a scalar's encoding, which a user may have redefined to hold several."""
+    if size is None:
+        return None
+    count = size // ITEM_SIZES[dtype]
+    return () if count == 1 else (count,)

@@ -39,6 +39,8 @@ _ALGORITHMS = sorted(
 
 @dataclass(frozen=True)
 class _Shard:
+    """A shard as the index describes it. The file of a compressed one is its inflated copy."""
+
     file: File
     rows: int
     checksum: tuple[str, str] | None
@@ -47,6 +49,8 @@ class _Shard:
 
 
 class MdsTable(RowTable):
+    """The rows of an MDS dataset."""
+
     format = "mds"
 
     def __init__(self, label: str, shards: Sequence[_Shard], columns: Mapping[str, Column], schema: list[Any]) -> None:
@@ -55,9 +59,11 @@ class MdsTable(RowTable):
         self._marks = [shard.summary or f"{shard.file.size} {shard.checksum}".encode() for shard in shards]
         self._has_checksums = all(shard.checksum for shard in shards)
         self._summaries = [shards[number].summary or b"" for number in spread(len(shards), _SAMPLED_ENTRIES)]
-        self._sampled = [shards[n].file for n in spread(len(shards), _SAMPLED_SHARDS) if not shards[n].summary]
+        some = [shards[number] for number in spread(len(shards), _SAMPLED_SHARDS)]
+        self._sampled = [shard.file for shard in some if not shard.summary]
         # Opening inflates the first and the last shard anyway, to settle shapes.
-        self._sampled += [shards[n].file for n in spread(len(shards), 2) if shards[n].summary]
+        first_and_last = [shards[number] for number in spread(len(shards), 2)]
+        self._sampled += [shard.file for shard in first_and_last if shard.summary]
         super().__init__(label, [shard.file for shard in shards], [shard.rows for shard in shards], columns)
 
     def checksums(self, rows: Ints) -> Iterator[Checksum]:
@@ -77,7 +83,8 @@ class MdsTable(RowTable):
         plausible = np.clip(starts, header_ends, header_ends + LARGEST_SCHEMA)
         self._expect(shards, starts, plausible, "its rows start at byte {:,}, too far from its header (byte {:,})")
         copies = self.files.spans(shards, header_ends, starts - header_ends).to_bytes()
-        for copy, shard in dict(zip(copies, shards.tolist(), strict=True)).items():
+        distinct_copies = dict(zip(copies, shards.tolist(), strict=True))
+        for copy, shard in distinct_copies.items():
             try:
                 found = _schema_of(json.loads(copy))
             except (ValueError, RecursionError):
@@ -100,15 +107,17 @@ def open_mds(location: Location, source: Source) -> Table:
     if not entries:
         raise LatentsError(f"The index of {label} lists no shards. Write the dataset again, or correct the path.")
     first_index, first = entries[0]
-    columns, schema = _columns(first_index, first), _schema_of(first)
+    columns = _columns(first_index, first)
+    schema = _schema_of(first)
     shards = []
     for number, (index, entry) in enumerate(entries):
-        shards.append(_open_shard(index, entry, location.cache, (number, len(entries))))
-        shards[-1].file.expect(shards[-1].checksum)
+        shard = _open_shard(index, entry, location.cache, (number, len(entries)))
+        shard.file.expect(shard.checksum)
+        shards.append(shard)
         if _schema_of(entry) != schema:
+            difference = _difference(_schema_of(entry), schema, shards[0].file.label)
             raise LatentsError(
-                f"{shards[-1].file.label} belongs to another dataset: "
-                f"{_difference(_schema_of(entry), schema, shards[0].file.label)}. Open them as separate sources."
+                f"{shard.file.label} belongs to another dataset: {difference}. Open them as separate sources."
             )
     refuse_repeats(label, (shard.file for shard in shards))
     return MdsTable(label, shards, columns, schema)
@@ -118,7 +127,8 @@ def _entries(index: Index) -> list[Any]:
     refuse_other_format(index, "shards")
     entries = index.get(index.content, "shards", list)
     for entry in entries:
-        kind, version = index.get(entry, "format", str), index.get(entry, "version", int)
+        kind = index.get(entry, "format", str)
+        version = index.get(entry, "version", int)
         if (kind, version) != ("mds", 2):
             raise LatentsError(
                 f"{index.label} lists shards in the format {reprlib.repr(kind)}, version {version}, but only 'mds', "
@@ -132,37 +142,43 @@ def _schema_of(entry: Any) -> list[Any]:
 
 
 def _difference(found: list[Any], expected: list[Any], other: str) -> str:
-    key, own, theirs = next(parts for parts in zip(_SCHEMA_KEYS, found, expected, strict=True) if parts[1] != parts[2])
+    compared = zip(_SCHEMA_KEYS, found, expected, strict=True)
+    key, own, theirs = next((key, own, theirs) for key, own, theirs in compared if own != theirs)
     listed = examples(own, 30) if isinstance(own, list) else "unreadable"
     return f"its {key} are {listed}, but {other} has {examples(theirs, 30)}"
 
 
 def _columns(index: Index, entry: Any) -> dict[str, Column]:
-    names, encodings = index.strings(entry, "column_names"), index.strings(entry, "column_encodings")
+    names = index.strings(entry, "column_names")
+    encodings = index.strings(entry, "column_encodings")
     sizes = index.get(entry, "column_sizes", list)
     if not 0 < len(set(names)) == len(names) == len(encodings) == len(sizes):
         raise index.damaged(f"it has the columns {examples(names)}, {len(encodings)} encodings and {len(sizes)} sizes")
-    if not all(size is None or (type(size) is int and size > 0) for size in sizes) or (
-        sum(filter(None, sizes)) > LARGEST_SHARD // 2
-    ):
+    fixed_sizes = [size for size in sizes if size is not None]
+    are_counts = all(type(size) is int and size > 0 for size in fixed_sizes)
+    if not are_counts or sum(fixed_sizes) > LARGEST_SHARD // 2:
         raise index.damaged(f"its column_sizes are {reprlib.repr(sizes)}")
     described = zip(names, encodings, sizes, strict=True)
     return {name: column_of(index, name, encoding, size) for name, encoding, size in described}
 
 
 def _open_shard(index: Index, entry: Any, cache: Cache, place: tuple[int, int]) -> _Shard:
-    rows, raw = index.count(entry, "samples"), index.get(entry, "raw_data", dict)
-    name, size = index.get(raw, "basename", str), index.count(raw, "bytes")
+    rows = index.count(entry, "samples")
+    raw = index.get(entry, "raw_data", dict)
+    name = index.get(raw, "basename", str)
+    size = index.count(raw, "bytes")
     if header_size(rows) > size:
         raise index.damaged(f"it gives {name!r} {rows:,} rows, too many for its {size:,} bytes")
     if not entry.get("compression"):
         return _Shard(index.file(name, size), rows, _checksum(raw), None)
 
-    codec, packed = index.get(entry, "compression", str).partition(":")[0], index.get(entry, "zip_data", dict)
+    codec = index.get(entry, "compression", str).partition(":")[0]
+    packed = index.get(entry, "zip_data", dict)
     packed_size = index.count(packed, "bytes")
     summary = json.dumps([rows, size, packed_size, _checksum(raw)]).encode()
     # Mosaic's reader inflates a shard next to the original, which it may then delete.
-    if (inflated := index.find(name)) and inflated.size == size:
+    inflated = index.find(name)
+    if inflated and inflated.size == size:
         return _Shard(inflated, rows, _checksum(raw), summary)
     if codec not in CODECS:
         raise LatentsError(
@@ -176,6 +192,8 @@ def _open_shard(index: Index, entry: Any, cache: Cache, place: tuple[int, int]) 
 
 def _checksum(description: Mapping[str, Any]) -> tuple[str, str] | None:
     hashes = description.get("hashes")
-    if not hashes or not isinstance(hashes, dict):
-        return None
-    return next(((name, hashes[name]) for name in _ALGORITHMS if isinstance(hashes.get(name), str)), None)
+    if isinstance(hashes, dict):
+        for algorithm in _ALGORITHMS:
+            if isinstance(hashes.get(algorithm), str):
+                return algorithm, hashes[algorithm]
+    return None
