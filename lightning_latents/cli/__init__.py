@@ -4,8 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
-from lightning_latents.errors import LatentsError
+from lightning_latents.cli.output import plain_warnings, show_message
+from lightning_latents.errors import LatentsError, printable
 
 _TRAINER_COMMANDS = {
     "fit": "Train a model (LightningCLI).",
@@ -22,7 +24,15 @@ _TOOLS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    """Escapes the arguments that it quotes in an error. A shell's glob can put any file name among them."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, by default that of `sys.argv`, and return its exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     command = arguments[0] if arguments else None
     if command in _TRAINER_COMMANDS:
@@ -32,15 +42,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         run_trainer(None if argv is None else arguments)
         return 0
 
-    parser = argparse.ArgumentParser(prog="lightning-latents", description="Train on precomputed latents.")
+    args = _parser(command).parse_args(arguments)
+    tool = import_module(f"{__name__}.{args.command}")
+    try:
+        with plain_warnings():
+            return int(tool.run(args))
+    except LatentsError as error:
+        show_message(error, "error: ")
+        return 2
+
+
+def _parser(command: str | None) -> argparse.ArgumentParser:
+    """Only the chosen tool is imported, so only it adds its arguments."""
+    parser = _Parser(prog="lightning-latents", description="Train on precomputed latents.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in (_TRAINER_COMMANDS | _TOOLS).items():
         subparser = commands.add_parser(name, help=summary, description=summary)
         if name == command:
             import_module(f"{__name__}.{name}").add_arguments(subparser)
-    args = parser.parse_args(arguments)
-    try:
-        return int(import_module(f"{__name__}.{args.command}").run(args))
-    except LatentsError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+    return parser

@@ -11,6 +11,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from lightning_latents.cli.output import show
 from lightning_latents.cli.pieces import object_bytes
 from lightning_latents.cli.progress import progress
 from lightning_latents.cli.sources import add_source_arguments, only_source, sources_from
@@ -19,16 +20,18 @@ from lightning_latents.config.values import plain
 from lightning_latents.dataset.batch.chunk import Chunk
 from lightning_latents.dataset.fields.declared import Fields, options_of, stored_names
 from lightning_latents.dataset.fields.reader import SourceReader
-from lightning_latents.dataset.fields.schema import settle_outputs
+from lightning_latents.dataset.fields.schema import Output, settle_outputs
 from lightning_latents.dataset.select.pieces import Pieces
 from lightning_latents.dataset.source import OpenSource, open_source
 from lightning_latents.dataset.views import View
-from lightning_latents.errors import LatentsError, examples
+from lightning_latents.errors import BadRow, LatentsError, examples
 from lightning_latents.formats.base import StoredField
-from lightning_latents.writing.columns import JsonRows, RowRefused
+from lightning_latents.writing.columns import JsonRows
 from lightning_latents.writing.litdata import LitDataWriter
 from lightning_latents.writing.shards import DEFAULT_SHARD_SIZE
 from lightning_latents.writing.writer import LatentWriter
+
+_SAMPLED_OBJECTS = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,25 +56,41 @@ def run(args: argparse.Namespace) -> int:
     reader = _with_storable_objects(replace(source, fields=_without_choices(source.fields, notes)), notes)
     outputs = settle_outputs([reader])
 
+    try:
+        with _writer(args, {**(source.table.provenance or {}), **provenance}, notes) as writer:
+            _copy_rows(reader, outputs, writer)
+    except LatentsError as error:
+        # The writer's advice names its own arguments.
+        message = str(error).replace("overwrite=True", "--overwrite")
+        message = message.replace("allow_nonfinite=True", "--allow-nonfinite")
+        raise LatentsError(*message.split("\n")) from error
+    show([*notes, f"Wrote {source.selection.count:,} rows to {args.output}."])
+    return 0
+
+
+def _writer(args: argparse.Namespace, provenance: Mapping[str, Any], notes: list[str]) -> LatentWriter | LitDataWriter:
     options = {"shard_size": args.shard_size, "allow_nonfinite": args.allow_nonfinite, "overwrite": args.overwrite}
-    writer: LatentWriter | LitDataWriter
     if args.to == "litdata":
-        writer = LitDataWriter(args.output, note=notes.append, **options)
-    else:
-        writer = LatentWriter(args.output, provenance={**(source.table.provenance or {}), **provenance}, **options)
+        return LitDataWriter(args.output, note=notes.append, **options)
+    return LatentWriter(args.output, provenance=provenance, **options)
+
+
+def _copy_rows(reader: SourceReader, outputs: Mapping[str, Output], writer: LatentWriter | LitDataWriter) -> None:
+    source = reader.source
+    json_fields = [name for name in outputs if _holds_objects(reader, name)]
     pieces = Pieces(source.selection)
-    with writer, progress("Packing", source.selection.count) as advance:
+    with progress("Packing", source.selection.count) as advance:
         for rows in pieces:
-            batch = Chunk([reader], outputs, np.zeros_like(rows), rows, None).batch(0, len(rows), pad_longest=False)
+            chunk = Chunk([reader], outputs, np.zeros_like(rows), rows, None)
+            batch = chunk.batch(0, len(rows), pad_longest=False)
             pieces.saw(sum(map(_size, batch.values())))
             try:
-                writer.write(batch | {name: JsonRows(batch[name]) for name in outputs if _holds_objects(reader, name)})
-            except RowRefused as error:
-                row = source.describe(int(source.selection.rows(np.array([error.row]))[0]))
-                raise LatentsError(f"Field {error.field!r} of {row} {error.problem}.") from None
+                writer.write(batch | {name: JsonRows(batch[name]) for name in json_fields})
+            except BadRow as bad:
+                # The user knows a row by its number in the source, and not in the output.
+                (row,) = source.selection.rows(np.array([bad.row])).tolist()
+                raise LatentsError(f"Field {bad.field!r} of {source.describe(row)} {bad.problem}.") from None
             advance(len(rows))
-    print(*notes, f"Wrote {source.selection.count:,} rows to {args.output}.", sep="\n")
-    return 0
 
 
 def _parse_provenance(text: str | None) -> Mapping[str, Any]:
@@ -85,13 +104,15 @@ def _parse_provenance(text: str | None) -> Mapping[str, Any]:
 
 
 def _left_out(source: OpenSource) -> list[str]:
-    """People delete the source afterwards, so they must hear of what is not read by default."""
+    """Notes on the fields that are not read by default. People delete the source afterwards, so they must know."""
     read = set(stored_names(source.fields))
     others = {name: field for name, field in source.table.fields.items() if name not in read}
+    pickled = [name for name, field in others.items() if field.pickled]
+    optional = [name for name, field in others.items() if not field.pickled]
     notes = []
-    if pickled := [name for name, field in others.items() if field.pickled]:
+    if pickled:
         notes.append(f"Not packed: {examples(pickled, 30)}. Pickled fields need --allow-pickle.")
-    if optional := [name for name, field in others.items() if not field.pickled]:
+    if optional:
         notes.append(f"Not packed: {examples(optional, 30)}. To keep such a field, name it in --fields.")
     if "_key" in optional:
         notes.append("Without '_key', a table that is joined to the output is matched by position.")
@@ -99,43 +120,53 @@ def _left_out(source: OpenSource) -> list[str]:
 
 
 def _refuse_own_folder(source: OpenSource, output: str) -> None:
-    target, root = Path(output).expanduser(), Path(source.table.label)
+    target = Path(output).expanduser()
+    root = Path(source.table.label)
     if root.is_dir() and root.resolve() in target.resolve().parents:
         raise LatentsError(f"{output} lies inside the source's folder, which is never changed. Choose one beside it.")
-    if not target.is_dir():
-        return
-    labels = {file.label for files in source.table.file_sets() for file in files.files} | {source.table.label}
-    # A file may be a link into the folder, or lie in it as a link to elsewhere.
-    folders = {os.path.dirname(label) for label in labels} | {
-        os.path.dirname(os.path.realpath(label)) for label in labels if os.path.islink(label)
-    }
-    if any(os.path.isdir(folder) and target.samefile(folder) for folder in folders | {source.table.label}):
+    if target.is_dir() and any(map(target.samefile, _folders_of(source))):
         raise LatentsError(f"{output} holds files of the source, which are never changed. Choose another folder.")
 
 
+def _folders_of(source: OpenSource) -> list[str]:
+    """The local folders that hold the source's files. For a link, both its own folder and that of its target."""
+    paths = {source.table.label}
+    for files in source.table.file_sets():
+        paths.update(file.label for file in files.files)
+    paths |= {os.path.realpath(path) for path in paths if os.path.islink(path)}
+    folders = {source.table.label, *map(os.path.dirname, paths)}
+    return list(filter(os.path.isdir, folders))
+
+
 def _without_choices(fields: Fields, notes: list[str]) -> Fields:
-    """Every variant is stored, and not one draw of them."""
+    """The fields with each `Choice` replaced by all its variants, since a stored draw would never change."""
     result: Fields = {name: field for name, field in fields.items() if isinstance(field, Field)}
     for name, field in fields.items():
         if isinstance(field, Field):
             continue
-        stored = []
+        variant_names = []
         for number, option in enumerate(options_of(field)):
-            is_free = isinstance(option.name, str) and result.get(option.name, option) == option
-            stored.append(str(option.name) if is_free else f"{name}.{number}")
-            result[stored[-1]] = replace(option, pad=None)
-        notes.append(f"{name!r} is a Choice, so all its variants are stored, in {', '.join(map(repr, stored))}.")
+            has_free_name = isinstance(option.name, str) and result.get(option.name, option) == option
+            variant_name = str(option.name) if has_free_name else f"{name}.{number}"
+            result[variant_name] = replace(option, pad=None)
+            variant_names.append(variant_name)
+        listed = ", ".join(map(repr, variant_names))
+        notes.append(f"{name!r} is a Choice, so all its variants are stored, in {listed}.")
     return result
 
 
 def _with_storable_objects(source: OpenSource, notes: list[str]) -> SourceReader:
-    """Objects that JSON cannot hold, such as images, keep the bytes that they have in the source."""
-    reader, table = SourceReader(source), View(source.table)
-    for name in (name for name in reader.types if _holds_objects(reader, name)):
-        (sample,) = reader.variants(name, reader.sample[:64])
-        if odd := [value for value in cast(Any, sample) if not _is_json(value)]:
+    """A reader for which objects that JSON cannot hold, such as images, keep the bytes that they have in the source."""
+    reader = SourceReader(source)
+    table = View(source.table)
+    for name in reader.types:
+        if not _holds_objects(reader, name):
+            continue
+        (sample,) = reader.variants(name, reader.sample[:_SAMPLED_OBJECTS])
+        unfit = [value for value in cast(Any, sample) if not _is_json(value)]
+        if unfit:
             table.fields = {**table.fields, reader.stored_names(name)[0]: StoredField("bytes")}
-            notes.append(f"{name!r} holds {type(odd[0]).__name__} values, so it is stored as its bytes, undecoded.")
+            notes.append(f"{name!r} holds {type(unfit[0]).__name__} values, so it is stored as its bytes, undecoded.")
     return SourceReader(replace(source, table=table))
 
 
@@ -144,6 +175,7 @@ def _holds_objects(reader: SourceReader, name: str) -> bool:
 
 
 def _is_json(value: object) -> bool:
+    """Whether a value comes back from JSON as it went in."""
     try:
         return repr(json.loads(json.dumps(plain(value)))) == repr(plain(value))
     except (TypeError, ValueError, RecursionError):
@@ -153,4 +185,6 @@ def _is_json(value: object) -> bool:
 def _size(rows: torch.Tensor | list[Any]) -> int:
     if isinstance(rows, torch.Tensor):
         return rows.nbytes
-    return sum(row.nbytes for row in rows) if isinstance(rows[0], torch.Tensor) else object_bytes(rows)
+    if isinstance(rows[0], torch.Tensor):
+        return sum(row.nbytes for row in rows)
+    return object_bytes(rows)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, TextColumn, TimeRemainingColumn
 
 _SECONDS_BETWEEN_LINES = 30.0
 
@@ -18,15 +18,25 @@ def progress(action: str, rows: int) -> Iterator[Callable[[int], None]]:
     if not console.is_interactive:
         yield _Lines(action, rows).advance
         return
-    columns = TextColumn(action, markup=False), BarColumn(), MofNCompleteColumn(), "rows", TimeRemainingColumn()
+    columns: list[ProgressColumn | str] = [
+        TextColumn(action, markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        "rows",
+        TimeRemainingColumn(),
+    ]
     with Progress(*columns, console=console, redirect_stdout=False) as bar:
         task = bar.add_task(action, total=rows)
         yield lambda count: bar.advance(task, count)
 
 
 class _Lines:
+    """Progress for a log: a line at intervals, and one at the end."""
+
     def __init__(self, action: str, rows: int) -> None:
-        self._action, self._rows, self._done = action, rows, 0
+        self._action = action
+        self._rows = rows
+        self._done = 0
         self._printed_at = time.monotonic()
 
     def advance(self, count: int) -> None:

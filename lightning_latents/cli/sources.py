@@ -1,15 +1,14 @@
 """The arguments with which every tool names a source: a path or a YAML file, and flags that override it."""
 
 import argparse
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
+from lightning_latents.cli.config_file import parse_yaml, read_config
 from lightning_latents.config import Source, as_sources
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.tables.saved_text import to_utf8
+from lightning_latents.trainer.splits import SPLITS
 
-_SPLITS = ("train", "val", "test", "predict")
 _PLAIN_FLAGS = (
     "format",
     "layout",
@@ -29,7 +28,7 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
         "path", metavar="PATH", help="a file, folder, glob or URL; or a .yaml file with the arguments of a Source"
     )
     add = parser.add_argument_group("training config", "These choose among its sources.").add_argument
-    add("--split", choices=_SPLITS, help="the sources to read (default: the first of these that the config has)")
+    add("--split", choices=SPLITS, help="the sources to read (default: the first of these that the config has)")
     add("--source", metavar="NUMBER", type=int, help="one source of a list, counting from 0")
     add = parser.add_argument_group("source", "These override the YAML file.").add_argument
     add("--format", help="the file format, where detection is not enough")
@@ -47,28 +46,25 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def sources_from(args: argparse.Namespace) -> tuple[Source, ...]:
+    """The sources that the arguments name, with the flags applied to each."""
     is_config = args.path.lower().endswith((".yaml", ".yml")) and "://" not in args.path
-    if not is_config and args.split:
+    if args.split and not is_config:
         raise LatentsError(f"--split chooses from a training config, but {args.path} is no YAML file. Leave it out.")
-    listed = _read_config(args.path, args.split) if is_config else [{"path": args.path}]
+    listed = read_config(args.path).sources(args.split) if is_config else [{"path": args.path}]
     if args.source is not None:
         if not 0 <= args.source < len(listed):
             raise LatentsError(f"--source takes 0 to {len(listed) - 1} for {args.path}, not {args.source}.")
         listed = [listed[args.source]]
-    arguments = {name: value for name in _PLAIN_FLAGS if (value := getattr(args, name)) is not None}
-    if args.fields is not None:
-        is_yaml = args.fields.lstrip().startswith(("{", "["))
-        names = [name.strip() for name in args.fields.split(",") if name.strip()]
-        arguments["fields"] = _parse_yaml(args.fields, "--fields") if is_yaml else names
-    if args.join is not None:
-        arguments["join"] = [_parse_yaml(join, "--join") if join.startswith("{") else join for join in args.join]
-    sources = as_sources([own | arguments for own in listed])
+
+    overrides = _overrides(args)
+    sources = as_sources([arguments | overrides for arguments in listed])
     if args.rows or args.exclude:
         only_source(sources, "a list of rows belongs to one")
     return sources
 
 
 def only_source(sources: Sequence[Source], reason: str) -> Source:
+    """The one source. `reason` says why there must not be several."""
     if len(sources) > 1:
         choices = examples([f"{number}: {source.name or source.path}" for number, source in enumerate(sources)], 30)
         raise LatentsError(f"The config lists {len(sources)} sources, but {reason}. Choose with --source: {choices}.")
@@ -76,51 +72,21 @@ def only_source(sources: Sequence[Source], reason: str) -> Source:
 
 
 def heading(number: int, source: Source) -> str:
-    """Stands above each source's result, where there are several."""
+    """The line above each source's result, where there are several."""
     return f"# Source {number}: {source.name or source.path!a}"
 
 
-def read_yaml(path: str) -> Any:
-    try:
-        return _parse_yaml(to_utf8(Path(path).expanduser().read_bytes(), path).decode(), path)
-    except OSError as error:
-        raise LatentsError(f"Cannot read {path}: {error.strerror}. Correct the path.") from error
+def _overrides(args: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `Source` that flags give."""
+    overrides = {name: getattr(args, name) for name in _PLAIN_FLAGS if getattr(args, name) is not None}
+    if args.fields is not None:
+        overrides["fields"] = _parse_fields(args.fields)
+    if args.join is not None:
+        overrides["join"] = [parse_yaml(join, "--join") if join.startswith("{") else join for join in args.join]
+    return overrides
 
 
-def _read_config(path: str, split: str | None) -> list[dict[str, Any]]:
-    """Each source's arguments: from the whole file, or from a split of a LightningCLI config."""
-    config = _section(_section(read_yaml(path), "data"), "init_args")
-    splits = [name for name in _SPLITS if isinstance(config, Mapping) and config.get(name) and "path" not in config]
-    if split and split not in splits:
-        raise LatentsError(f"{path} has no `data.{split}`. It has {examples(splits) or 'no splits'}.")
-    if splits:
-        config = config[split or splits[0]]
-    sources = []
-    for item in config if isinstance(config, list) else [config]:
-        item = {"path": item} if splits and isinstance(item, str) else _section(item, "init_args")
-        if not isinstance(item, Mapping) or "path" not in item:
-            found = f"only {examples(item)}" if isinstance(item, Mapping) and item else "no settings"
-            raise LatentsError(
-                f"{path} holds {found}. It needs `path:` and other arguments of a Source, or `data.train`."
-            )
-        sources.append(dict(item))
-    return sources
-
-
-def _section(config: Any, name: str) -> Any:
-    return config[name] if isinstance(config, Mapping) and name in config and "path" not in config else config
-
-
-def _parse_yaml(text: str, label: str) -> Any:
-    import yaml
-    from jsonargparse import get_loader
-
-    try:
-        # The trainer's own loader, so that `1e-3` means the same here and there.
-        return get_loader("yaml")(text)
-    except (yaml.YAMLError, RecursionError) as error:
-        # The parser's own message quotes the line, which may hold a secret.
-        mark = getattr(error, "problem_mark", None)
-        place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        problem = getattr(error, "problem", None) or "it holds control characters, or is nested too deeply"
-        raise LatentsError(f"{label} is not valid YAML{place}: {problem}. Correct it.") from error
+def _parse_fields(text: str) -> Any:
+    if text.lstrip().startswith(("{", "[")):
+        return parse_yaml(text, "--fields")
+    return [name.strip() for name in text.split(",") if name.strip()]

@@ -12,7 +12,7 @@ from lightning_latents.arrays import Bytes, Ints
 from lightning_latents.config.values import is_list, plain
 from lightning_latents.dataset.batch.tensors import raw_bytes
 from lightning_latents.dataset.fields.schema import METADATA_FIELDS
-from lightning_latents.errors import LatentsError, examples
+from lightning_latents.errors import BadRow, LatentsError, examples
 from lightning_latents.formats.latents.manifest import SAFETENSORS_DTYPES, Fields, FieldSpec, is_reserved
 from lightning_latents.writing.finite import nonfinite_rows
 
@@ -37,27 +37,11 @@ class JsonRows(list[Any]):
 
 @dataclass(frozen=True)
 class _Array:
+    """A tensor, an array or Python's numbers, as little-endian bytes."""
+
     dtype: str
     shape: tuple[int, ...]
     data: Bytes
-
-
-class RowRefused(LatentsError):
-    """Tells the row apart from the rest, for `pack`, whose user knows it by its number in the source."""
-
-    def __init__(self, field: str, row: int, problem: str) -> None:
-        super().__init__(field, row, problem)
-        self.field, self.row, self.problem = field, row, problem
-
-    def __str__(self) -> str:
-        return f"Field {self.field!r} of row {self.row} {self.problem}."
-
-
-class _Refused(Exception):
-    """What is wrong with a field, and the place in the batch of the row at fault."""
-
-    def __init__(self, problem: str, place: int = 0) -> None:
-        self.problem, self.place = problem, place
 
 
 def to_columns(batch: object, fields: Fields | None, first_row: int, allow_nonfinite: bool) -> dict[str, Column]:
@@ -78,17 +62,19 @@ def to_columns(batch: object, fields: Fields | None, first_row: int, allow_nonfi
         return {}
     columns = {}
     for name in fields or values:
+        known = fields[name] if fields else None
         try:
-            columns[name] = column = _column(values[name], fields[name] if fields else None, allow_nonfinite)
+            columns[name] = _column(values[name], known, allow_nonfinite)
             if not allow_nonfinite:
-                _check_finite(column)
-        except _Refused as refusal:
-            raise RowRefused(name, first_row + refusal.place, refusal.problem) from None
+                _check_finite(columns[name])
+        except BadRow as bad:  # its row is a place in the batch
+            raise BadRow(first_row + bad.row, bad.problem, name) from None
     return columns
 
 
 def _named_values(batch: object) -> dict[str, Any]:
-    if not isinstance(batch, Mapping) or not (leaves := list(_leaves(batch, ""))):
+    leaves = list(_leaves(batch, "")) if isinstance(batch, Mapping) else []
+    if not leaves:
         raise LatentsError(f"A batch must be a mapping from field names to rows, not {_describe(batch)}.")
     values = {}
     for name, value in leaves:
@@ -98,7 +84,8 @@ def _named_values(batch: object) -> dict[str, Any]:
             value = value.unbind()
         elif isinstance(value, np.ndarray) and value.dtype.kind in "OSUT":
             value = value.tolist()
-        if not (value.ndim if isinstance(value, torch.Tensor | np.ndarray) else is_list(value)):
+        has_rows = value.ndim > 0 if isinstance(value, torch.Tensor | np.ndarray) else is_list(value)
+        if not has_rows:
             raise LatentsError(
                 f"Field {name!r} is {_describe(value)}, which has no rows. "
                 "Give a tensor with the rows along its first axis, or a list with an item for each row."
@@ -120,7 +107,8 @@ def _leaves(batch: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 def _column(value: Any, known: FieldSpec | None, allow_nonfinite: bool) -> Column:
     if isinstance(value, torch.Tensor | np.ndarray):
         return _stacked(_array(value), known)
-    if known.kind == "json" if known else isinstance(value, JsonRows) or any(map(_is_record, value)):
+    is_json = known.kind == "json" if known else _holds_records(value)
+    if is_json:
         return _as_json(value, allow_nonfinite)
     if isinstance(value[0], str | bytes | bytearray | memoryview):
         return _encoded(value, known)
@@ -130,11 +118,13 @@ def _column(value: Any, known: FieldSpec | None, allow_nonfinite: bool) -> Colum
 
 
 def _stacked(array: _Array, known: FieldSpec | None) -> Column:
-    rows, shape = array.shape[0], array.shape[1:]
+    rows = array.shape[0]
+    shape = array.shape[1:]
     spec = known or FieldSpec("array", array.dtype, shape)
     _check_fits(array.dtype, shape, spec, 0)
     shapes = np.tile(np.array(shape, np.int64), (rows, 1)) if spec.fixed_shape is None else None
-    return Column(spec, array.data, np.arange(rows + 1) * (len(array.data) // rows), shapes)
+    bounds = np.arange(rows + 1) * (len(array.data) // rows)
+    return Column(spec, array.data, bounds, shapes)
 
 
 def _listed(items: Sequence[Any], spec: FieldSpec | None) -> Column:
@@ -142,11 +132,12 @@ def _listed(items: Sequence[Any], spec: FieldSpec | None) -> Column:
     # An empty Python list has no dtype, so those come last, and take that of the other rows.
     for place in sorted(range(len(items)), key=lambda place: is_list(items[place]) and not items[place]):
         try:
-            arrays[place] = array = _array(items[place], spec)
-        except _Refused as refusal:
-            raise _Refused(refusal.problem, place) from None
+            array = _array(items[place], spec)
+        except BadRow as bad:
+            raise BadRow(place, bad.problem) from None
         spec = spec or FieldSpec("array", array.dtype, (None,) * len(array.shape))
         _check_fits(array.dtype, array.shape, spec, place)
+        arrays[place] = array
     assert spec is not None
     rows = [arrays[place] for place in range(len(items))]
     shapes = np.array([row.shape for row in rows], np.int64) if spec.fixed_shape is None else None
@@ -164,10 +155,14 @@ def _encoded(items: Sequence[Any], known: FieldSpec | None) -> Column:
             try:
                 encoded.append(item.encode())
             except UnicodeEncodeError as error:
-                raise _Refused(f"is not valid Unicode ({error.reason}). Store it as bytes", place) from None
+                raise BadRow(place, f"is not valid Unicode ({error.reason}). Store it as bytes") from None
         else:
-            raise _Refused(f"is {_describe(item)}, but earlier rows hold {spec}. Give all rows one type", place)
+            raise BadRow(place, f"is {_describe(item)}, but earlier rows hold {spec}. Give all rows one type")
     return _joined(spec, encoded)
+
+
+def _holds_records(items: Sequence[Any]) -> bool:
+    return isinstance(items, JsonRows) or any(map(_is_record, items))
 
 
 def _is_record(item: object) -> bool:
@@ -181,34 +176,33 @@ def _as_json(items: Sequence[Any], allow_nonfinite: bool) -> Column:
     encoded = []
     for place, item in enumerate(items):
         try:
-            encoded.append(json.dumps(plain(item), allow_nan=allow_nonfinite, separators=(",", ":")).encode())
+            text = json.dumps(plain(item), allow_nan=allow_nonfinite, separators=(",", ":"))
         except (TypeError, ValueError, RecursionError) as error:
-            raise _Refused(
-                f"cannot be stored as JSON ({error}). Give tensors and arrays as fields of their own, and "
-                "images as bytes",
-                place,
-            ) from None
+            way_out = "Give tensors and arrays as fields of their own, and images as bytes"
+            raise BadRow(place, f"cannot be stored as JSON ({error}). {way_out}") from None
+        encoded.append(text.encode())
     return _joined(FieldSpec("json"), encoded)
 
 
 def _joined(spec: FieldSpec, encoded: Sequence[bytes]) -> Column:
-    return Column(spec, np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)]))
+    data = np.frombuffer(b"".join(encoded), np.uint8)
+    bounds = np.cumsum([0, *map(len, encoded)])
+    return Column(spec, data, bounds)
 
 
 def _array(value: Any, known: FieldSpec | None = None) -> _Array:
     if isinstance(value, torch.Tensor):
         dtype = str(value.dtype).removeprefix("torch.")
         if dtype in SAFETENSORS_DTYPES and value.layout == torch.strided and not value.is_meta:
-            return _Array(dtype, tuple(value.shape), raw_bytes(value.detach().cpu().resolve_conj().resolve_neg()))
+            resolved = value.detach().cpu().resolve_conj().resolve_neg()
+            return _Array(dtype, tuple(value.shape), raw_bytes(resolved))
     else:
         array = np.asarray(value) if isinstance(value, np.ndarray | np.generic) else _python_numbers(value, known)
         if array is not None and array.dtype.name in SAFETENSORS_DTYPES:
             data = np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8)
             return _Array(array.dtype.name, array.shape, data)
-    raise _Refused(
-        f"is {_describe(value)}, which cannot be stored. Give dense tensors or arrays, numbers, strings or bytes, "
-        "of one type for all rows"
-    )
+    way_out = "Give dense tensors or arrays, numbers, strings or bytes, of one type for all rows"
+    raise BadRow(0, f"is {_describe(value)}, which cannot be stored. {way_out}")
 
 
 def _python_numbers(value: Any, known: FieldSpec | None) -> np.ndarray[Any, Any] | None:
@@ -240,17 +234,15 @@ def _check_fits(dtype: str, shape: tuple[int, ...], spec: FieldSpec, place: int)
         way_out = "For uneven shapes, give the field as a list of tensors from the first batch on"
     else:
         return
-    raise _Refused(f"is {dtype} of shape {shape}, but earlier rows hold {spec}. {way_out}", place)
+    raise BadRow(place, f"is {dtype} of shape {shape}, but earlier rows hold {spec}. {way_out}")
 
 
 def _check_finite(column: Column) -> None:
     bad = nonfinite_rows(column.data, column.spec.dtype or "uint8", column.bounds[1:])
     if len(bad):
         others = f", as do {len(bad) - 1:,} more rows of its batch" if len(bad) > 1 else ""
-        raise _Refused(
-            f"holds NaN or infinity{others}. Mend the input, use a dtype of wider range, or set allow_nonfinite=True",
-            int(bad[0]),
-        )
+        way_out = "Mend the input, use a dtype of wider range, or set allow_nonfinite=True"
+        raise BadRow(int(bad[0]), f"holds NaN or infinity{others}. {way_out}")
 
 
 def _describe(value: object) -> str:

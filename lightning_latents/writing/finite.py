@@ -20,14 +20,17 @@ _NAN_AT_NEGATIVE_ZERO = ("float8_e4m3fnuz", "float8_e5m2fnuz")
 def nonfinite_rows(raw: Bytes, dtype: str, ends: Ints) -> Ints:
     """The rows that hold NaN or infinity, in order. The rows lie end to end in `raw`, and stop at the bytes `ends`."""
     if dtype in _NAN_AT_NEGATIVE_ZERO:
-        size, is_bad = 1, raw == 0x80
+        size = 1
+        is_bad = raw == 0x80
     elif dtype in _FIRST_NONFINITE and len(raw):
         size, first = _FIRST_NONFINITE[dtype]
-        sign, bits = 1 << (8 * size - 1), raw.view(f"<u{size}")
+        sign = 1 << (8 * size - 1)
+        bits = raw.view(f"<u{size}")
         # The signed maximum finds positive values, and the unsigned one negative values.
         if int(raw.view(f"<i{size}").max()) < first and int(bits.max()) < sign + first:
             return np.empty(0, np.int64)
         is_bad = (bits & bits.dtype.type(sign - 1)) >= first
     else:
         return np.empty(0, np.int64)
-    return np.unique(np.searchsorted(ends, np.flatnonzero(is_bad) * size, side="right"))
+    bad_bytes = np.flatnonzero(is_bad) * size
+    return np.unique(np.searchsorted(ends, bad_bytes, side="right"))

@@ -48,8 +48,17 @@ class Progress:
         stops = [*(shard.first_row for shard in self.shards), rows]
         return [range(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
 
+    def before_first_gap(self) -> "Progress":
+        gaps = self.missing(0)
+        if not gaps:
+            return self
+        shards = tuple(shard for shard in self.shards if shard.first_row < gaps[0].start)
+        return Progress(self.fields if shards else None, shards)
+
 
 class OutputFolder:
+    """The folder that a writer fills: its lock, its plan, the records of stored shards, and at last the manifest."""
+
     def __init__(self, path: str | os.PathLike[str], provenance: Mapping[str, Any] | None) -> None:
         self.path = local_folder(path)
         self.provenance = _as_json(provenance)
@@ -59,12 +68,14 @@ class OutputFolder:
     def finished_rows(self, rows: int | None) -> int | None:
         """The row count, if the folder holds this very dataset, whole. It is an error if it holds another."""
         with reporting(self.path):
-            if not (self.path / MANIFEST).exists():
+            path = self.path / MANIFEST
+            if not path.exists():
                 return None
-            manifest = parse_manifest((self.path / MANIFEST).read_bytes(), str(self.path / MANIFEST))
+            manifest = parse_manifest(path.read_bytes(), str(path))
             stored = sum(shard.rows for shard in manifest.shards)
             self._check_same(stored, manifest.provenance, rows or stored)
-            if lost := [shard.file for shard in manifest.shards if not self._is_whole(shard)]:
+            lost = [shard.file for shard in manifest.shards if not self._is_whole(shard)]
+            if lost:
                 raise LatentsError(
                     f"{self.path} was finished, but {examples(lost)} went missing or changed in size since. "
                     "Restore them, or set overwrite=True to start afresh."
@@ -86,9 +97,8 @@ class OutputFolder:
                 self._check_free(rows, overwrite)
                 is_resumed = resume and not overwrite and (self.path / UNFINISHED).exists()
                 progress = self.progress() if is_resumed else Progress()
-                if rows is None and (gaps := progress.missing(0)):
-                    shards = tuple(shard for shard in progress.shards if shard.first_row < gaps[0].start)
-                    progress = Progress(progress.fields if shards else None, shards)
+                if rows is None:
+                    progress = progress.before_first_gap()
                 self._remove_all_but({shard.file for shard in progress.shards})
                 plan = {"version": VERSION, "rows": rows, "provenance": self.provenance}
                 self._put(self.path / UNFINISHED, [json.dumps(plan, indent=2).encode()])
@@ -132,13 +142,15 @@ class OutputFolder:
 
     def finish(self, rows: int) -> None:
         progress = self.progress()
-        if missing := progress.missing(rows):
+        missing = progress.missing(rows)
+        if missing:
             raise LatentsError(f"{self.path} is unfinished: it lacks the rows {examples(missing)}. Run it again.")
         if progress.fields is None:
             raise LatentsError(f"No rows were written to {self.path}, so it stays unfinished.")
+        manifest = Manifest(progress.fields, self.provenance, progress.shards)
         with reporting(self.path):
             self._sync()
-            self._put(self.path / MANIFEST, [Manifest(progress.fields, self.provenance, progress.shards).to_bytes()])
+            self._put(self.path / MANIFEST, [manifest.to_bytes()])
             self._sync()
             self._tidy()
 
@@ -162,22 +174,27 @@ class OutputFolder:
                 f"{self.path} holds a finished dataset. Choose another folder, or set overwrite=True to replace it."
             )
         if UNFINISHED in names:
-            try:
-                plan = json.loads((self.path / UNFINISHED).read_bytes())
-                version, begun_rows, provenance = plan["version"], plan["rows"], plan["provenance"]
-            except PARSE_ERRORS:
-                version = begun_rows = provenance = None
-            if version != VERSION:
-                raise LatentsError(
-                    f"{self.path / UNFINISHED} is damaged, or of another release (version {version!r}, not {VERSION}). "
-                    "Set overwrite=True to start afresh."
-                )
-            self._check_same(begun_rows, provenance, rows)
+            self._check_plan(rows)
         elif names:
             raise LatentsError(
                 f"{self.path} already holds {examples(names)}. Choose an empty folder, or set overwrite=True, which "
                 "removes only the shards and manifest of an earlier dataset."
             )
+
+    def _check_plan(self, rows: int | None) -> None:
+        """Refuse an unfinished folder that was begun for another dataset."""
+        path = self.path / UNFINISHED
+        try:
+            plan = json.loads(path.read_bytes())
+            version, begun_rows, provenance = plan["version"], plan["rows"], plan["provenance"]
+        except PARSE_ERRORS:
+            version = begun_rows = provenance = None
+        if version != VERSION:
+            raise LatentsError(
+                f"{path} is damaged, or of another release (version {version!r}, not {VERSION}). "
+                "Set overwrite=True to start afresh."
+            )
+        self._check_same(begun_rows, provenance, rows)
 
     def _check_same(self, stored_rows: object, stored_provenance: object, rows: int | None) -> None:
         if stored_provenance != self.provenance:
@@ -196,7 +213,8 @@ class OutputFolder:
             with suppress(*PARSE_ERRORS):
                 record = json.loads(path.read_bytes())
                 fields = parse_fields(record["fields"])
-                if self._is_whole(shard := parse_shard(record["shard"], fields)):
+                shard = parse_shard(record["shard"], fields)
+                if self._is_whole(shard):
                     yield fields, shard
 
     def _is_whole(self, shard: Shard) -> bool:
@@ -235,7 +253,8 @@ class OutputFolder:
 
 
 def local_folder(path: str | os.PathLike[str]) -> Path:
-    if not isinstance(path, str | os.PathLike) or not (text := os.fspath(path)) or "\0" in text:
+    text = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
+    if not text or "\0" in text:
         raise LatentsError(f"Expected the path of a folder to write, not {path!r}.")
     if "://" in text:
         raise LatentsError("The writer needs a local or mounted folder, not a URL. Upload the finished folder.")
@@ -244,6 +263,7 @@ def local_folder(path: str | os.PathLike[str]) -> Path:
 
 @contextmanager
 def reporting(folder: Path) -> Iterator[None]:
+    """Turn a failure of the file system into an error that names the folder."""
     try:
         yield
     except OSError as error:

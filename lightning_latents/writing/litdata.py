@@ -34,13 +34,20 @@ _CARRIERS = {
 
 
 class LitDataWriter:
-    """Chunks are made in a hidden folder, and the index moves out of it last. `note` is told what changes form."""
+    """Writes batches as a LitData dataset, for `pack --to litdata`. Use it in a `with` block.
+
+    Chunks are made in a hidden folder, and the index moves out of it last. `note` is told of each field that LitData
+    cannot store as it is.
+    """
 
     def __init__(
         self, path: str, *, shard_size: int | str, allow_nonfinite: bool, overwrite: bool, note: Callable[[str], None]
     ) -> None:
-        self._path, self._shard_size = local_folder(path), min(byte_count("shard_size", shard_size), _LARGEST_CHUNK)
-        self._allow_nonfinite, self._overwrite, self._note = allow_nonfinite, overwrite, note
+        self._path = local_folder(path)
+        self._shard_size = min(byte_count("shard_size", shard_size), _LARGEST_CHUNK)
+        self._allow_nonfinite = allow_nonfinite
+        self._overwrite = overwrite
+        self._note = note
         self._staging = self._path / _STAGING
         self._fields: Fields | None = None
         self._rows = 0
@@ -65,9 +72,10 @@ class LitDataWriter:
         strings = StringSerializer()
         strings.can_serialize = lambda data: isinstance(data, str)
         with reporting(self._path), ExitStack() as cleanup:
-            self._check_free()
+            self._check_free()  # before the lock too: a folder that is refused stays untouched
             self._path.mkdir(parents=True, exist_ok=True)
-            cleanup.callback(FolderLock(self._path, join=False).release, remove=True)
+            lock = FolderLock(self._path, join=False)
+            cleanup.callback(lock.release, remove=True)
             self._check_free()
             shutil.rmtree(self._staging, ignore_errors=True)
             self._staging.mkdir()
@@ -93,14 +101,19 @@ class LitDataWriter:
                 (self._staging / name).replace(self._path / name)
 
     def _check_free(self) -> None:
-        names = sorted(name for name in os.listdir(self._path) if not is_hidden(name)) if self._path.exists() else []
+        if not self._path.exists():
+            return
+        names = sorted(name for name in os.listdir(self._path) if not is_hidden(name))
+        has_other_index = _INDEX in names and not any(map(_CHUNK.fullmatch, names))
+        if has_other_index or any(map(is_own_file, names)):
+            raise LatentsError(
+                f"{self._path} already holds a dataset of another format. Remove it, or choose another folder."
+            )
         if names and not self._overwrite:
             raise LatentsError(
                 f"{self._path} already holds {examples(names)}. Choose an empty folder, or set --overwrite, which "
                 "removes only the chunks and index of an earlier LitData dataset."
             )
-        if any(map(is_own_file, names)) or (_INDEX in names and not any(map(_CHUNK.fullmatch, names))):
-            raise LatentsError(f"{self._path} holds a dataset of another format. Remove it, or choose another folder.")
 
     def _note_changes(self, fields: Fields) -> None:
         for name, spec in fields.items():

@@ -30,7 +30,7 @@ os.register_at_fork(after_in_child=_forget_inherited_locks)
 
 
 class FolderLock:
-    """The first process of a job takes a free folder. Its other ranks then `join`."""
+    """One process's hold on a folder. The first process of a job takes a free folder, and its other ranks `join`."""
 
     def __init__(self, folder: Path, *, join: bool) -> None:
         self._path = folder.resolve() / LOCK

@@ -9,7 +9,7 @@ import json
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,13 @@ _TAG_BYTES = 16384
 _LARGEST_RESERVE = 2**30
 
 
+class _Filled(NamedTuple):
+    """How much of a buffer is in use. It is replaced as a whole, so that an interrupt cannot leave half a batch."""
+
+    rows: int
+    sizes: dict[str, int]  # the bytes of each tensor
+
+
 class _Buffer:
     """The tensors of one shard. It is reused, because fresh memory costs more than the copy into it."""
 
@@ -45,42 +52,49 @@ class _Buffer:
         self.clear()
 
     def clear(self) -> None:
-        # Replaced as a whole, so that an interrupt cannot leave half a batch.
-        self._filled: tuple[int, dict[str, int]] = (0, {})
+        self._filled = _Filled(0, {})
 
     @property
     def rows(self) -> int:
-        return self._filled[0]
+        return self._filled.rows
 
     @property
     def size(self) -> int:
-        return sum(self._filled[1].values())
+        return sum(self._filled.sizes.values())
 
     def tensors(self) -> dict[str, Bytes]:
-        return {name: self._memory[name][:size] for name, size in self._filled[1].items()}
+        return {name: self._memory[name][:size] for name, size in self._filled.sizes.items()}
 
     def append(self, columns: Mapping[str, Column], start: int, stop: int, shard_size: int) -> None:
-        sizes = dict(self._filled[1])
+        """Copy in the rows from `start` to `stop` of a batch."""
+        parts = self._parts(columns, start, stop)
+        total = max(sum(map(len, parts.values())), 1)
+        sizes = dict(self._filled.sizes)
+        for name, part in parts.items():
+            used = sizes.get(name, 0)
+            sizes[name] = used + len(part)
+            memory = self._memory.get(name, part[:0])
+            if name not in self._memory or sizes[name] > len(memory):
+                share_of_shard = min(shard_size, _LARGEST_RESERVE) * len(part) // total
+                grown = np.empty(max(share_of_shard, sizes[name] * 3 // 2), np.uint8)
+                grown[:used] = memory[:used]
+                self._memory[name] = grown
+            self._memory[name][used : sizes[name]] = part
+        self._filled = _Filled(self.rows + stop - start, sizes)
+
+    def _parts(self, columns: Mapping[str, Column], start: int, stop: int) -> dict[str, Bytes]:
+        """The bytes that these rows add to each tensor."""
         parts: dict[str, Bytes] = {}
         for name, column in columns.items():
             bounds = column.bounds[start : stop + 1]
             parts[name] = column.data[bounds[0] : bounds[-1]]
             if column.spec.fixed_shape is None:
-                offsets = (bounds - bounds[0] + sizes.get(name, 0)) // column.spec.item_size
+                used = self._filled.sizes.get(name, 0)
+                offsets = (bounds - bounds[0] + used) // column.spec.item_size
                 parts[name + OFFSETS] = _raw(offsets[1:] if self.rows else offsets)
             if column.shapes is not None:
                 parts[name + SHAPES] = _raw(column.shapes[start:stop])
-        total = max(sum(map(len, parts.values())), 1)
-        for name, part in parts.items():
-            used, memory = sizes.get(name, 0), self._memory.get(name, part[:0])
-            sizes[name] = used + len(part)
-            if name not in self._memory or sizes[name] > len(memory):
-                share = min(shard_size, _LARGEST_RESERVE) * len(part) // total
-                grown = np.empty(max(share, sizes[name] * 3 // 2), np.uint8)
-                grown[:used] = memory[:used]
-                self._memory[name] = memory = grown
-            memory[used : sizes[name]] = part
-        self._filled = (self.rows + stop - start, sizes)
+        return parts
 
 
 class ShardWriter:
@@ -88,8 +102,11 @@ class ShardWriter:
 
     def __init__(self, folder: OutputFolder, fields: Fields | None, shard_size: int, allow_nonfinite: bool) -> None:
         self.fields = fields
-        self._folder, self._shard_size, self._allow_nonfinite = folder, shard_size, allow_nonfinite
-        self._buffer, self._first_row = _Buffer(), 0
+        self._folder = folder
+        self._shard_size = shard_size
+        self._allow_nonfinite = allow_nonfinite
+        self._buffer = _Buffer()
+        self._first_row = 0  # of the buffer
         self._in_flight: deque[Future[_Buffer]] = deque()
         self._storing = ThreadPoolExecutor(_SHARDS_IN_FLIGHT, "latents-store")
         self._hashing = ThreadPoolExecutor(_SHARDS_IN_FLIGHT, "latents-hash")
@@ -109,11 +126,14 @@ class ShardWriter:
             return 0
         self.fields = self.fields or {name: column.spec for name, column in columns.items()}
         bounds = _stored_bounds(list(columns.values()))
-        if first_row != self._first_row + self._buffer.rows or self._buffer.size + bounds[-1] > self._shard_size:
+        follows_buffer = first_row == self._first_row + self._buffer.rows
+        fits_buffer = self._buffer.size + bounds[-1] <= self._shard_size
+        if not (follows_buffer and fits_buffer):
             self.cut()
         start = 0
         while start < rows:
-            stop = max(int(np.searchsorted(bounds, bounds[start] + self._shard_size, side="right")) - 1, start + 1)
+            last_that_fits = int(np.searchsorted(bounds, bounds[start] + self._shard_size, side="right")) - 1
+            stop = max(last_that_fits, start + 1)  # a row that is larger than a shard gets one of its own
             if start:
                 self.cut()
             if not self._buffer.rows:
@@ -127,7 +147,8 @@ class ShardWriter:
         if not self._buffer.rows:
             return
         spare = self._wait_for_oldest() if len(self._in_flight) == _SHARDS_IN_FLIGHT else _Buffer()
-        full, self._buffer = self._buffer, spare
+        full = self._buffer
+        self._buffer = spare
         self._in_flight.append(self._storing.submit(self._store, full, self._first_row))
 
     def close(self) -> None:
@@ -148,33 +169,47 @@ class ShardWriter:
 
     def _store(self, buffer: _Buffer, first_row: int) -> _Buffer:
         assert self.fields is not None
-        types, tensors = tensor_types(self.fields, buffer.rows), buffer.tensors()
+        types = tensor_types(self.fields, buffer.rows)
+        tensors = buffer.tensors()
         # safetensors allows no gaps. With the widest elements first, every tensor is aligned all the same.
         names = sorted(types, key=lambda name: -ITEM_SIZES[types[name][0]])
         bounds = np.cumsum([0, *(len(tensors[name]) for name in names)]).tolist()
         ranges = {name: (bounds[place], bounds[place + 1]) for place, name in enumerate(names)}
-        tag = _sha256([end for name in names for end in (tensors[name][:_TAG_BYTES], tensors[name][-_TAG_BYTES:])])[:16]
+        contents = [tensors[name] for name in names]
+        tag = _tag(contents)
 
         header = json.dumps(shard_header(self.fields, first_row, buffer.rows, tag, ranges)).encode()
         header += b" " * (-(8 + len(header)) % _ALIGNMENT)
-        pieces = [len(header).to_bytes(8, "little"), header, *(tensors[name] for name in names)]
+        pieces = [len(header).to_bytes(8, "little"), header, *contents]
         checksum = self._hashing.submit(_sha256, pieces)
-        file, data_start = f"{first_row:012d}{SHARD_SUFFIX}", 8 + len(header)
+        file = f"{first_row:012d}{SHARD_SUFFIX}"
         self._folder.put_shard(file, pieces)
-        shard = Shard(file, first_row, buffer.rows, data_start + bounds[-1], checksum.result(), tag, data_start, ranges)
+
+        data_start = 8 + len(header)
+        size = data_start + bounds[-1]
+        shard = Shard(file, first_row, buffer.rows, size, checksum.result(), tag, data_start, ranges)
         self._folder.record(shard, self.fields)
         return buffer
 
 
 def _stored_bounds(columns: Sequence[Column]) -> Ints:
     """The bytes that the first so many rows take in a shard, with their offsets and shapes."""
-    numbers = sum(1 + len(column.spec.shape or ()) for column in columns if column.spec.fixed_shape is None)
+    uneven = [column.spec for column in columns if column.spec.fixed_shape is None]
+    numbers = sum(1 + len(spec.shape or ()) for spec in uneven)
     bounds: Ints = np.arange(columns[0].rows + 1) * 8 * numbers + sum(column.bounds for column in columns)
     return bounds
 
 
 def _raw(numbers: Ints) -> Bytes:
     return np.ascontiguousarray(numbers, "<i8").reshape(-1).view(np.uint8)
+
+
+def _tag(tensors: Sequence[Bytes]) -> str:
+    """A short digest of both ends of each tensor."""
+    ends = []
+    for tensor in tensors:
+        ends += [tensor[:_TAG_BYTES], tensor[-_TAG_BYTES:]]
+    return _sha256(ends)[:16]
 
 
 def _sha256(pieces: Sequence[Any]) -> str:

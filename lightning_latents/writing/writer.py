@@ -39,11 +39,13 @@ class LatentWriter:
         self._folder = OutputFolder(path, provenance)
         self._shard_size = byte_count("shard_size", shard_size)
         self._allow_nonfinite = flag("allow_nonfinite", allow_nonfinite)
-        self._resume, self._overwrite = flag("resume", resume), flag("overwrite", overwrite)
+        self._resume = flag("resume", resume)
+        self._overwrite = flag("overwrite", overwrite)
         if resume and overwrite:
             raise LatentsError("resume=True keeps the stored rows, and overwrite=True removes them. Choose one.")
         self._shards: ShardWriter | None = None
-        self._rows, self._was_finished = 0, False
+        self._rows = 0
+        self._was_finished = False
 
     @property
     def rows(self) -> int:
@@ -69,10 +71,11 @@ class LatentWriter:
     def __enter__(self) -> "LatentWriter":
         if self._shards is not None:
             raise LatentsError(f"This writer of {self._folder.path} is already open. Use one `with` block.")
-        if self._resume and (rows := self._folder.finished_rows(None)) is not None:
-            self._rows, self._was_finished = rows, True
+        finished_rows = self._folder.finished_rows(None) if self._resume else None
+        self._was_finished = finished_rows is not None
+        if finished_rows is not None:
+            self._rows = finished_rows
             return self
-        self._was_finished = False
         progress = self._folder.begin(rows=None, overwrite=self._overwrite, resume=self._resume)
         self._rows = sum(shard.rows for shard in progress.shards)
         self._shards = ShardWriter(self._folder, progress.fields, self._shard_size, self._allow_nonfinite)
@@ -81,7 +84,8 @@ class LatentWriter:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        shards, self._shards = self._shards, None
+        shards = self._shards
+        self._shards = None
         if shards is None:
             return
         try:

@@ -93,7 +93,9 @@ def test_a_printed_config_gives_the_same_data_and_prints_the_same(capsys, data_c
     assert printed_config(own_cli(data_class), capsys, "--config=printed.yaml") == printed
     for config in ("given.yaml", "printed.yaml"):
         data = own_cli(data_class)([f"--config={config}"]).datamodule
-        assert data._sources == {"train": (Source("plain"), EXPECTED), "val": (Source("held", fields=["x"]),)}
+        given = data._splits.arguments()
+        assert given["train"] == (Source("plain"), EXPECTED)
+        assert given["val"] == (Source("held", fields=["x"]),)
         assert data._options.shuffle == BlockShuffle(window_blocks=2, stripes=4)
         assert data._options.transform.__name__ == "jitter"
         assert data._options.batch_transforms[0]({"latent": torch.ones(1)})["latent"] == 0.25
@@ -125,6 +127,9 @@ def test_fit_resumes_from_its_saved_config_with_other_flags(tmp_path, data_class
         ("val={path: b, subsample: -1}", "subsample must be"),
         ("train=[a, {path: b, weight: -1}]", "weight must be"),
         ("train=[{path: b, fields: {z: {dtype: float17}}}]", "float17"),
+        ("train={path: b, join: [c, {path: []}]}", "list of files is empty"),
+        ("train={path: b, fields: {z: {options: [a, b], weights: [1]}}}", "2 options but 1 weights"),
+        ("train={path: b, fields: {z: {pad: {length: 0}}}}", "not 0"),
         ("shuffle={window_blocks: 0}", "window_blocks must be"),
         (
             "device_transforms=[{class_path: lightning_latents.transforms.DropCondition, "

@@ -2,14 +2,17 @@ import hashlib
 import json
 import os
 import random
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
-from lightning_latents import LatentDataset, LatentWriter, Source
+from lightning_latents import LatentDataModule, LatentDataset, LatentWriter, SkipRow, Source
 from lightning_latents.cli import main
 from tests.writing.rows import expected_rows, read_rows, snapshot, write_rows
 
@@ -208,3 +211,60 @@ def test_a_misspelt_argument_is_told_before_the_pass(data, capsys):
     assert main(["verify", str(data), "--where", "idd > 3"]) == 1
     told = capsys.readouterr().err
     assert told.index("'idd'") < told.index("Verifying")
+
+
+def skip_nonfinite(row):
+    if not row["x"].isfinite():
+        raise SkipRow
+    return row
+
+
+def test_the_advice_for_a_run_under_way_keeps_its_order_and_its_split(tmp_path, capsys):
+    data = write_values(tmp_path / "data", id=torch.arange(100), x=1 / (torch.arange(100) - 3))
+    assert main(["verify", str(data), "--bad-rows", str(tmp_path / "bad.txt")]) == 1
+    assert re.search("out of a new run.*\nDo not add that to a run under way.*\n.*SkipRow", capsys.readouterr().out)
+
+    def ids(loader):
+        return [row for batch in loader for row in batch["id"].tolist()]
+
+    before = LatentDataModule(data, batch_size=4, val_fraction=0.2)
+    batches = iter(before.train_dataloader())
+    next(batches)
+    after = LatentDataModule(data, batch_size=4, val_fraction=0.2, transform=skip_nonfinite)
+    after.load_state_dict(before.state_dict())
+    planned = ids(batches)
+    served = ids(after.train_dataloader())
+    held_out = ids(before.val_dataloader())
+    assert [old for old, new in zip(planned, served, strict=True) if old != new] == [3]
+    assert ids(after.val_dataloader()) == held_out
+    assert not set(served) & set(held_out)
+
+
+def write_parquet(path, values):
+    """Values that are stored as they are, so that only the checksum of their page can show a change."""
+    options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+    pq.write_table(pa.table({path.stem[0]: values}), path, write_page_checksum=True, **options)
+
+
+def test_a_changed_value_in_parquet_fails_its_page_checksum(verify, tmp_path):
+    (tmp_path / "data").mkdir()
+    for shard in range(3):
+        write_parquet(tmp_path / f"data/x{shard}.parquet", np.arange(10) + 1000 * shard)
+    assert verify("data")["checksums"] == 3
+    damaged = tmp_path / "data/x1.parquet"
+    flip(damaged, damaged.read_bytes().index(np.int64(1004).tobytes()))
+    report = verify("data")
+    assert "x1.parquet" in report["problems"][0]["message"]
+    assert listed(report) == list(range(10, 20))
+    rest = LatentDataset(Source("data", exclude=report["bad_rows_file"]))
+    assert [int(row["x"]) for row in rest] == [*range(10), *range(2000, 2010)]
+
+
+def test_the_checksums_of_a_joined_table_are_compared_too(verify, data, tmp_path):
+    labels = tmp_path / "labels.parquet"
+    write_parquet(labels, np.arange(40) + 1000)
+    assert verify(data, "--join", labels)["checksums"] == 6
+    flip(labels, labels.read_bytes().index(np.int64(1004).tobytes()))
+    report = verify(data, "--join", labels)
+    assert not report["complete"]
+    assert "labels.parquet" in report["problems"][0]["message"]

@@ -40,11 +40,16 @@ def _parser():
     return parser
 
 
-def fit(config, *flags, epochs=1):
-    """The batches of each stage. It parses `data` as the command does, and saves building the command's parsers."""
+def data_module(config, *flags):
+    """It parses `data` as the command does, and saves building the command's parsers."""
     parser = _parser()
     instantiate = getattr(parser, "instantiate", None) or parser.instantiate_classes
-    return fit_module(instantiate(parser.parse_args([f"--config={config}", *flags])).data, epochs)
+    return instantiate(parser.parse_args([f"--config={config}", *flags])).data
+
+
+def fit(config, *flags, epochs=1):
+    """The batches of each stage."""
+    return fit_module(data_module(config, *flags), epochs)
 
 
 def fit_module(data, epochs=1):

@@ -1,176 +1,204 @@
-"""Suggest fields, a filter and transforms from a sample of rows. Each guess leaves a note that says so."""
+"""The config that `inspect` prints: suggested from a sample of rows, tried, and cut back until it runs."""
 
-import math
-import re
+import dataclasses
 from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from lightning_latents.cli.inspect.fields import Sampled
-from lightning_latents.dataset.select.expression import quote_name
+from lightning_latents.arrays import Ints
+from lightning_latents.cli.inspect.fields import SampledField
+from lightning_latents.cli.inspect.paths import Found
+from lightning_latents.cli.inspect.suggestion import Suggestion
+from lightning_latents.cli.inspect.trial import Outcome, Trial
+from lightning_latents.cli.output import held_warnings
+from lightning_latents.config import Source, as_sources
+from lightning_latents.config.values import changed_settings
+from lightning_latents.dataset.fields.schema import FieldSchema
+from lightning_latents.dataset.views import main_table
+from lightning_latents.errors import LatentsError
+from lightning_latents.formats.base import origin_of
+from lightning_latents.formats.detect import open_table
 
-_CLIP_TOKENS = 77
-_VAE_STRIDE = 8
-_USUAL_CHANNELS = (4, 8, 32)
-_MEDIA = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF", b"GIF8", b"fLaC", b"ID3")
-_FLIP = re.compile(r"(.+)_flip(ped)?")
-_RESOLUTION = re.compile(r"(.+)_([0-9]{3,4})")
-# In powers of two. A bell curve has 1.6; bytes read as the wrong float have far more or far less.
-_SPREAD = (0.5, 4.0)
+# A source up to this size is tried just as it is printed, filter and buckets included.
+_SMALL_ROWS = 100_000
+_SMALL_BYTES = 2**27
+_SMALL_FILES = 2_000
+_TRIED_VAL_ROWS = 32
 
 
-class Suggestion:
-    """`fields` is ready for YAML. `filled` are the stored fields whose empty rows must be left out."""
+@dataclass
+class Config:
+    """The `data` section of a config, or None if nothing runs; and what the user should know of it."""
 
-    def __init__(self, sampled: Mapping[str, Sampled], first_key: str, format: str, allow_pickle: bool) -> None:
-        self._sampled, self._first_key, self._is_tokens = sampled, first_key, format == "tokens"
-        self.fields: dict[str, Any] = {}
-        self.filled: list[str] = []
-        self.bucket_by: str | None = None
-        self.transforms: list[dict[str, Any]] = []
-        self.notes: list[str] = []
-        for name, field in sampled.items():
-            if field.stored.by_default and (reason := self._why_not(field, allow_pickle)):
-                self.notes.append(f"{name!r} is left out: {reason}")
-            elif field.stored.by_default:
-                self._add(field)
-        self._pair_flips()
-        self._add_folder_label()
-        self.is_default = not any(self.fields.values()) and list(self.fields) == [
-            name for name, field in sampled.items() if field.stored.by_default
-        ]
+    data: dict[str, Any] | None = None
+    schema: dict[str, FieldSchema] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
-    @property
-    def where(self) -> str | None:
-        return " and ".join(f"size({quote_name(name)}) > 0" for name in self.filled) or None
 
-    def _why_not(self, field: Sampled, allow_pickle: bool) -> str | None:
-        if field.problem:
-            return field.problem
-        if field.stored.pickled and not allow_pickle:
-            return "it is pickled. Set allow_pickle if you trust these files."
-        if field.stored.kind != "bytes":
-            return None
-        if not field.values:
-            return "it is empty in the sampled rows."
-        if field.values[0].startswith(_MEDIA):
-            return "it holds encoded media."
-        if match := _RESOLUTION.fullmatch(field.name):
-            twins = (other for other in self.fields if (found := _RESOLUTION.fullmatch(other)) and found[1] == match[1])
-            if twin := next(twins, None):
-                return f"it is another resolution of {twin!r}."
-        return None
+def tried_config(
+    found: Found, sampled: Mapping[str, SampledField], rows: Ints, first_key: str, size: int | None
+) -> Config:
+    """`sampled` describes `rows`. `size` is the bytes of the source's files, or None with a file per row."""
+    source = found.source
+    table = found.opened.table
+    train = _plain(replace(source, layout=source.layout or getattr(main_table(table), "layout", None), weight=None))
+    if isinstance(train["path"], str) and train["path"].startswith("["):
+        # The trainer's parser would take it for a list, in quotes too.
+        train["path"] = f"./{train['path']}"
+    trial = _cheap_trial(found, rows, size)
 
-    def _add(self, field: Sampled) -> None:
-        settings: dict[str, Any] = {}
-        if field.stored.kind == "bytes":
-            settings = self._declare_bytes(field)
-        elif field.stored.kind == "array":
-            settings = self._declare_array(field)
-        elif field.stored.kind == "text" and re.search("label|class", field.name) and _are_numerals(field.values):
-            settings = {"cast": "int64"}
-        self.fields[field.name] = settings or None
+    if _declares_fields(source):
+        config = _as_declared(source, train, trial)
+    else:
+        config = _suggested(found, train, trial, sampled, first_key)
+    if config.data is not None and found.val:
+        _add_val(config, config.data, found.val, trial)
+    return config
 
-    def _declare_bytes(self, field: Sampled) -> dict[str, Any]:
-        dtype = _guess_dtype(field)
-        if dtype is None:
-            self.notes.append(f"{field.name!r} stays raw bytes. If it holds an array, declare its dtype and shape.")
-            return {}
-        sizes = set(field.sizes) - {0}
-        if 0 in field.sizes:
-            self.filled.append(field.name)
-        settings: dict[str, Any] = {"dtype": dtype}
-        if len(sizes) == 1 and (shape := _guess_shape(field.name, len(field.numbers(dtype)))):
-            settings["shape"] = shape
-        self.notes.append(
-            f"The file records no dtype or shape for {field.name!r}. These are guessed from its values and size: "
-            "check them against the code that wrote it."
+
+def _cheap_trial(found: Found, rows: Ints, size: int | None) -> Trial:
+    table = found.opened.table
+    first_files = [origin_of(files.files[0]) for files in table.file_sets() if len(files.files)]
+    if any(file.is_remote or file.is_cached for file in first_files):
+        return Trial(rows, reads_batch=False)
+    has_few_rows = table.rows <= (_SMALL_FILES if size is None else _SMALL_ROWS)
+    is_small = has_few_rows and (size or 0) <= _SMALL_BYTES
+    return Trial(None if is_small else rows, reads_batch=True)
+
+
+def _declares_fields(source: Source) -> bool:
+    joins: Any = source.join or ()
+    return source.fields is not None or source.flatten or any(join.fields for join in joins)
+
+
+def _as_declared(source: Source, train: dict[str, Any], trial: Trial) -> Config:
+    try:
+        with held_warnings() as warnings:
+            outcome = trial.run(train)
+    except LatentsError as error:
+        if source.fields is not None:
+            raise
+        return Config(notes=[str(error)])
+    return Config({"train": train, "batch_size": outcome.batch_size}, outcome.schema, [], warnings)
+
+
+def _suggested(
+    found: Found, train: dict[str, Any], trial: Trial, sampled: Mapping[str, SampledField], first_key: str
+) -> Config:
+    """Fields that fail are left out, and the rest are tried again."""
+    failed: dict[str, str] = {}
+    while True:
+        suggestion = Suggestion(
+            sampled,
+            failed,
+            first_key=first_key,
+            is_token_stream=found.opened.table.format == "tokens",
+            allow_pickle=found.source.allow_pickle,
         )
-        return settings
-
-    def _declare_array(self, field: Sampled) -> dict[str, Any]:
-        name, shape, dtype = field.name, field.shape, str(field.stored.dtype)
-        self._add_posterior(field)
-        if shape is None:
-            return {}
-        if shape.count(None) == 1 and "_mask" not in name and f"{name}_mask" not in self._sampled:
-            axis = shape.index(None)
-            return {"pad": {"length": "longest", "axis": axis} if axis else "longest"}
-        if None in shape:
-            self.bucket_by = self.bucket_by or name
-            return {}
-        if name == "tokens" and dtype != "int64" and "int" in dtype:
-            if self._is_tokens:
-                self.notes.append(f"The tokens are read as {dtype}. For a raw file of another type, declare its dtype.")
-            return {"cast": "int64"}
-        if shape[:1] == [1] and (len(shape) == 1 or len(shape) > 3):
-            return {"shape": shape[1:]}
-        if dtype in ("uint8", "int8") and len(shape) == 1 and (guess := _guess_shape(name, shape[0] or 0)):
-            self.notes.append(
-                f"{name!r} is flat {dtype}, so its shape is a guess. If it is quantised, add a Normalize with the "
-                "offset and the scale of the code that wrote it."
-            )
-            return {"shape": guess}
-        return {}
-
-    def _add_posterior(self, field: Sampled) -> None:
-        """By name only. The sign of the second half then tells a standard deviation from a log-variance."""
-        numbers, shape = field.numbers(str(field.stored.dtype)), field.shape or []
-        is_named = re.search(r"moments|mean.std", field.name) or "mean-std" in self._first_key
-        is_even = len(shape) == 3 and (shape[0] or 1) % 2 == 0
-        if is_named and is_even and len(numbers) and not _FLIP.fullmatch(field.name):
-            spread = "std" if numbers[len(numbers) // 2 :].min() >= 0 else "logvar"
-            arguments = {"field": field.name, "spread": spread}
-            self.transforms.append(
-                {"class_path": "lightning_latents.transforms.SamplePosterior", "init_args": arguments}
-            )
-            self.notes.append(
-                f"{field.name!r} looks like a mean and a {spread}, joined on the channels. "
-                "Add a Normalize after SamplePosterior for your encoder's scale."
-            )
-
-    def _pair_flips(self) -> None:
-        for name in list(self.fields):
-            match = _FLIP.fullmatch(name)
-            if not match or match[1] not in self.fields or self.fields[match[1]] != self.fields[name]:
-                continue
-            plain, flipped = self._sampled[match[1]], self._sampled[name]
-            if (plain.stored, plain.sizes) == (flipped.stored, flipped.sizes):
-                settings = self.fields.pop(name)
-                options = [{"name": own, **settings} if settings else own for own in (plain.name, name)]
-                self.fields[plain.name] = {"options": options, "group": "flip"}
-
-    def _add_folder_label(self) -> None:
-        folders = self._sampled.get("_folder")
-        has_label = any(re.search("label|class|cls", name) for name in self.fields)
-        if folders and folders.values and not has_label and "_folder_index" in self._sampled:
-            self.fields["label"] = "_folder_index"
-            self.notes.append("'label' numbers the folders in sorted order, as torchvision's ImageFolder does.")
+        if not suggestion.fields:
+            return Config(notes=[*suggestion.notes, "No field is left to read."])
+        source = _with_suggestion(train, suggestion)
+        filtered = trial if trial.rows is None else replace(trial, rows=suggestion.passing(trial.rows))
+        try:
+            return _run_suggestion(source, filtered, suggestion)
+        except LatentsError as error:
+            with held_warnings():
+                failing = _failing_fields(train, source, trial, filtered, suggestion)
+            if not failing.keys() - failed.keys():
+                return Config(notes=[*suggestion.notes, str(error)])
+            failed |= failing
 
 
-def _are_numerals(values: list[bytes]) -> bool:
-    return bool(values) and all(re.fullmatch(rb"-?(0|[1-9][0-9]{0,17})", value) for value in values)
+def _failing_fields(
+    train: dict[str, Any], source: dict[str, Any], trial: Trial, filtered: Trial, suggestion: Suggestion
+) -> dict[str, str]:
+    failing = filtered.failing_fields(source, suggestion.fields)
+    if suggestion.where and failing.keys() == suggestion.fields.keys():
+        # The filter itself may be what fails. Without it, the fields that needed it fail.
+        return trial.failing_fields(train, suggestion.fields) or failing
+    return failing
 
 
-def _guess_dtype(field: Sampled) -> str | None:
-    if "mask" in field.name and field.numbers("uint8").max() == 1:
-        return "bool"
-    halves = field.numbers("uint16")
-    # Two bfloat16 values also read as one likely float32, and a float32 made from bfloat16 has a zero between each.
-    for dtype in ("bfloat16", "float32", "float16")[not halves[::2].any() :]:
-        numbers = field.numbers(dtype)
-        sizes = np.abs(numbers[numbers != 0])
-        if len(sizes) > 1 and sizes.max() < 1e5 and _SPREAD[0] < np.log2(sizes).std() < _SPREAD[1]:
-            return dtype
-    return None
+def _with_suggestion(train: dict[str, Any], suggestion: Suggestion) -> dict[str, Any]:
+    source = dict(train)
+    if suggestion.fields_argument:
+        source["fields"] = suggestion.fields_argument
+    if suggestion.where and "where" in train:
+        source["where"] = f"({train['where']}) and {suggestion.where}"
+    elif suggestion.where:
+        source["where"] = suggestion.where
+    return source
 
 
-def _guess_shape(name: str, count: int) -> list[int] | None:
-    if count > _CLIP_TOKENS and count % _CLIP_TOKENS == 0:
-        return [_CLIP_TOKENS, count // _CLIP_TOKENS]
-    if not re.search("latent|vae", name) or re.search("caption|text", name):
-        return None
-    sides = [int(match[2]) // _VAE_STRIDE] if (match := _RESOLUTION.fullmatch(name)) else []
-    sides += [side for channels in _USUAL_CHANNELS if (side := math.isqrt(count // channels)) ** 2 * channels == count]
-    return next(([count // side**2, side, side] for side in sides if side and count % side**2 == 0), None)
+def _run_suggestion(source: dict[str, Any], trial: Trial, suggestion: Suggestion) -> Config:
+    notes = list(suggestion.notes)
+    posteriors = suggestion.posteriors
+    with held_warnings() as warnings:
+        try:
+            outcome = trial.run(source, suggestion.bucket_by, posteriors)
+        except LatentsError as error:
+            if not posteriors:
+                raise
+            posteriors = []
+            outcome = trial.run(source, suggestion.bucket_by)
+            notes.append(f"A field is named like a mean and a spread, but SamplePosterior fails on it: {error}")
+    for arguments in posteriors:
+        notes.append(
+            f"{arguments['field']!r} looks like a mean and a {arguments['spread']}, joined on the channels. "
+            "Add a Normalize after SamplePosterior for your encoder's scale."
+        )
+    return Config(_data_section(source, outcome, suggestion.bucket_by, posteriors), outcome.schema, notes, warnings)
+
+
+def _data_section(
+    source: dict[str, Any], outcome: Outcome, bucket_by: str | None, posteriors: list[dict[str, str]]
+) -> dict[str, Any]:
+    data: dict[str, Any] = {"train": source, "batch_size": outcome.batch_size}
+    if bucket_by:
+        data["bucket_by"] = bucket_by
+    if posteriors:
+        class_path = "lightning_latents.transforms.SamplePosterior"
+        data["device_transforms"] = [{"class_path": class_path, "init_args": arguments} for arguments in posteriors]
+    return data
+
+
+def _add_val(config: Config, data: dict[str, Any], path: str, trial: Trial) -> None:
+    """Add the validation split that lies beside the training split, if it gives the same fields."""
+    # Lists of rows belong to the training split.
+    val = {name: value for name, value in data["train"].items() if name not in ("rows", "exclude")} | {"path": path}
+    try:
+        with held_warnings():
+            table = open_table(as_sources(val | {"fields": None})[0])
+            if len(table.fields) == len(config.schema) == 1:
+                _rename_only_field(val, *config.schema, *table.fields)
+            if trial.rows is not None:
+                trial = Trial(np.arange(min(table.rows, _TRIED_VAL_ROWS)), reads_batch=False)
+            outcome = trial.run(val)
+        if outcome.schema.keys() != config.schema.keys():
+            raise LatentsError(f"It has the fields {list(outcome.schema)}, and not {list(config.schema)}.")
+    except LatentsError as error:
+        config.notes.append(f"{path!r} is left out as `val`, since the same settings do not read it. {error}")
+    else:
+        config.data = {"train": data["train"], "val": val} | data
+
+
+def _rename_only_field(val: dict[str, Any], name: str, stored_name: str) -> None:
+    """A lone array is named after its file, as `train` and `val`. Both splits must give the model one name."""
+    if name != stored_name:
+        fields = val.get("fields")
+        settings = fields[name] if isinstance(fields, dict) else None
+        val["fields"] = {name: {"name": stored_name, **settings} if settings else stored_name}
+
+
+def _plain(value: Any) -> Any:
+    """Config objects as dicts and lists, without the settings that are at their defaults."""
+    if dataclasses.is_dataclass(value):
+        return _plain(changed_settings(value)) or None
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value

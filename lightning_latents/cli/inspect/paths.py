@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from lightning_latents.cli.output import held_warnings
 from lightning_latents.config import Source
 from lightning_latents.dataset.source import OpenSource, open_source
 from lightning_latents.errors import LatentsError
@@ -19,66 +19,91 @@ _VAL = re.compile(r"(?<![a-z])val(idation|id)?(?![a-z])")
 
 @dataclass(frozen=True)
 class Found:
+    """A source that opened, with a note for each guess that it took, and the warnings that opening gave."""
+
     source: Source
     opened: OpenSource
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
     val: str | None = None  # the path of the validation split that lies beside it
 
 
 def find_source(source: Source) -> Found:
-    """If no guess opens either, the error is that of the source as given."""
+    """The source as given, or else the first guess that opens. If none does, the error is that of the source."""
     try:
-        found = Found(source, open_source(source))
+        found = _open(source)
     except LatentsError:
-        if (guessed := next(_guesses(source), None)) is None:
+        guessed = _as_tokens(source) or _from_children(source)
+        if guessed is None:
             raise
         return guessed
     return _with_labels(_narrowed(found))
 
 
-def _guesses(source: Source) -> Iterator[Found]:
-    if source.block_size is None:
-        note = f"block_size {_BLOCK_SIZE} is a guess: set it to your context length plus 1."
-        yield from _opened(replace(source, block_size=_BLOCK_SIZE), note)
+def _as_tokens(source: Source) -> Found | None:
+    if source.block_size is not None:
+        return None
+    note = f"block_size {_BLOCK_SIZE} is a guess: set it to your context length plus 1."
+    return _try_to_open(replace(source, block_size=_BLOCK_SIZE), note)
+
+
+def _from_children(source: Source) -> Found | None:
+    """The training split of a folder of splits, or the join of a few sub-folders that name the same rows."""
+    path = source.path
     try:
         location = find_location(source)
-        if location.names is not None or not isinstance(source.path, str):
-            return
+        if location.names is not None or not isinstance(path, str):
+            return None
         folders, files = location.folder.children()
-    except LatentsError:
-        return
-
-    if train := _split_path(source.path, _TRAIN, folders, files):
-        with suppress(LatentsError):
+        train = _split_path(path, _TRAIN, folders, files)
+        if train:
             found = find_source(replace(source, path=train))
             note = f"The folder holds several splits. This describes {train!r}."
-            yield replace(found, notes=(note, *found.notes), val=_split_path(source.path, _VAL, folders, files))
-    elif 2 <= len(folders) <= _MOST_TWINS and source.join is None:
-        first, *others = (_child(source.path, name) for name in sorted(folders, key=lambda n: ("label" in n, n)))
-        note = "The sub-folders name the same rows, so they are joined."
-        yield from _opened(replace(source, path=first, layout="samples", join=others), note)
+            return replace(found, notes=(note, *found.notes), val=_split_path(path, _VAL, folders, files))
+    except LatentsError:
+        return None
+
+    if not 2 <= len(folders) <= _MOST_TWINS or source.join is not None:
+        return None
+    labels_last = sorted(folders, key=lambda name: ("label" in name, name))
+    first, *others = (_child(path, name) for name in labels_last)
+    note = "The sub-folders name the same rows, so they are joined."
+    return _try_to_open(replace(source, path=first, layout="samples", join=others), note)
 
 
 def _split_path(path: str, split: re.Pattern[str], folders: Sequence[str], files: Sequence[str]) -> str | None:
-    names = [name for name in folders if split.search(name)] or [name for name in files if split.search(name)]
-    if len(names) < 2:
-        return _child(path, names[0]) if names else None
+    """The folder or file that is named for a split, or a glob for a series of such files."""
+    names = list(filter(split.search, folders)) or list(filter(split.search, files))
+    if not names:
+        return None
+    if len(names) == 1:
+        return _child(path, names[0])
     words = {match[0] for match in map(split.search, names) if match}
     extensions = {os.path.splitext(name)[1] for name in names}
-    return _child(path, f"*{words.pop()}*{extensions.pop()}") if len(words) == len(extensions) == 1 else None
+    if len(words) > 1 or len(extensions) > 1:
+        return None
+    word = words.pop()
+    # `*train*` would also match `pretrain`, and `*val*` would match `eval`.
+    extension = extensions.pop()
+    matched = [name for name in [*folders, *files] if word in name and name.endswith(extension)]
+    if len(matched) == len(names):
+        return _child(path, f"*{word}*{extension}")
+    if all(name.startswith(word) for name in names) and sum(name.startswith(word) for name in matched) == len(names):
+        return _child(path, f"{word}*{extension}")
+    return None
 
 
 def _narrowed(found: Found) -> Found:
     """Where all rows lie in one sub-folder, that is the dataset, and its labels are in there with it."""
-    keys, path = found.opened.table.keys(), found.source.path
+    keys = found.opened.table.keys()
+    path = found.source.path
     if keys is None or not isinstance(path, str) or not os.path.isdir(os.path.expanduser(path)):
         return found
-    (first, slash, _), (last, *_) = (str(keys[place].as_py()).partition("/") for place in (0, -1))
-    if slash and first == last:
-        for inner in _opened(replace(found.source, path=_child(path, first)), f"All rows lie in {first!r}."):
-            if inner.opened.table.rows == found.opened.table.rows:
-                return inner
-    return found
+    folder, slash, _ = str(keys[0].as_py()).partition("/")
+    if not slash or not str(keys[-1].as_py()).startswith(f"{folder}/"):
+        return found
+    inner = _try_to_open(replace(found.source, path=_child(path, folder)), f"All rows lie in {folder!r}.")
+    return inner if inner and inner.opened.table.rows == found.opened.table.rows else found
 
 
 def _with_labels(found: Found) -> Found:
@@ -90,12 +115,21 @@ def _with_labels(found: Found) -> Found:
     twin = os.path.join(parent, re.sub(r"features|latents|codes", "labels", name))
     if os.path.basename(twin) == name or not os.path.isdir(os.path.expanduser(twin)):
         return found
-    return next(_opened(replace(source, join=twin), f"{twin!r} names the same rows, so it is joined."), found)
+    return _try_to_open(replace(source, join=twin), f"{twin!r} names the same rows, so it is joined.") or found
 
 
-def _opened(source: Source, note: str) -> Iterator[Found]:
-    with suppress(LatentsError):
-        yield Found(source, open_source(source), (note,))
+def _open(source: Source, *notes: str) -> Found:
+    # The warnings of a guess that is given up would mislead.
+    with held_warnings() as warnings:
+        opened = open_source(source)
+    return Found(source, opened, notes, tuple(warnings))
+
+
+def _try_to_open(source: Source, note: str) -> Found | None:
+    try:
+        return _open(source, note)
+    except LatentsError:
+        return None
 
 
 def _child(path: str, name: str) -> str:

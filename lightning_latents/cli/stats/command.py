@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import yaml
 
 from lightning_latents.arrays import Ints
-from lightning_latents.cli.moments import Moments
+from lightning_latents.cli.output import show, yaml_lines
 from lightning_latents.cli.progress import progress
 from lightning_latents.cli.sources import add_source_arguments, sources_from
+from lightning_latents.cli.stats.moments import Moments
 from lightning_latents.cli.stats.plot import check_plot, plot
 from lightning_latents.dataset.batch.tensors import as_tensor, shape_of, torch_dtype
 from lightning_latents.dataset.dataset import check_weights
@@ -54,15 +54,20 @@ def run(args: argparse.Namespace) -> int:
         sources = (replace(sources[0], weight=None),)
     check_weights(sources)
     readers = [_numeric_fields(open_source(source)) for source in sources if source.weight != 0]
-    first = readers[0]
     if len(readers) > 1:
-        settle_outputs(readers)
-    moments = {name: Moments(axis) for name, axis in _axes(args.axis, list(first.types)).items()}
+        settle_outputs(readers)  # refuses sources whose fields disagree
+
+    types = readers[0].types
+    moments = {name: Moments(axis) for name, axis in _axes(args.axis, list(types)).items()}
     for reader in readers:
         _measure(reader, moments)
-    fields = {name: _describe(first.types[name], each) for name, each in moments.items() if each.count}
+
+    fields = {name: _describe(types[name], own) for name, own in moments.items() if own.count}
     report = {"rows": sum(reader.source.selection.count for reader in readers), "fields": fields}
-    print(json.dumps(report) if args.json else "\n".join(_as_text(report)))
+    if args.json:
+        print(json.dumps(report))
+    else:
+        show(_report_lines(report))
     if args.plot:
         plot(args.plot, fields)
     return 0
@@ -80,6 +85,7 @@ def _numeric_fields(source: OpenSource) -> SourceReader:
 
 
 def _axes(given: Sequence[str], names: Sequence[str]) -> dict[str, int]:
+    """The channel axis of each field, from the values of `--axis`."""
     axes = {}
     for text in given:
         name, _, number = text.rpartition("=")
@@ -89,7 +95,8 @@ def _axes(given: Sequence[str], names: Sequence[str]) -> dict[str, int]:
             axes[name] = int(number)
         except ValueError:
             raise LatentsError(f"--axis takes a whole number or FIELD=NUMBER, not {text!r}.") from None
-    return {name: axes.get(name, axes.get("", 0)) for name in names}
+    default = axes.get("", 0)
+    return {name: axes.get(name, default) for name in names}
 
 
 def _measure(reader: SourceReader, moments: Mapping[str, Moments]) -> None:
@@ -99,7 +106,8 @@ def _measure(reader: SourceReader, moments: Mapping[str, Moments]) -> None:
     pieces = Pieces(source.selection, _PIECE_BYTES)
     with progress("Measuring", source.selection.count) as advance:
         for rows in pieces:
-            for name, cells in reader.read(rows, hash_arrays(rows).view(np.int64)).items():
+            seeds = hash_arrays(rows).view(np.int64)
+            for name, cells in reader.read(rows, seeds).items():
                 assert isinstance(cells, Cells)
                 pieces.saw(int(cells.spans.sizes.sum()))
                 for members, values in _by_shape(cells, reader.types[name]):
@@ -110,14 +118,19 @@ def _measure(reader: SourceReader, moments: Mapping[str, Moments]) -> None:
 
 
 def _by_shape(cells: Cells, value_type: ValueType) -> Iterator[tuple[Ints | slice, torch.Tensor]]:
+    """The rows of each shape, as their places and one stacked tensor. Empty rows are left out."""
     shapes = cells.shapes
     assert shapes is not None
-    is_even = (shapes == shapes[0]).all()
-    kinds = np.zeros(len(shapes), np.int64) if is_even else np.unique(shapes, axis=0, return_inverse=True)[1].ravel()
-    for _, members in groups(kinds):
-        spans, shape = cells.spans[members], shape_of(shapes[members][0])
-        if size := int(spans.sizes[0]):
-            values = as_tensor(spans.gather(size), torch_dtype(str(value_type.dtype)), (len(spans), *shape))
+    if (shapes == shapes[0]).all():
+        shape_numbers = np.zeros(len(shapes), np.int64)
+    else:
+        shape_numbers = np.unique(shapes, axis=0, return_inverse=True)[1].ravel()
+    for _, members in groups(shape_numbers):
+        spans = cells.spans[members]
+        size = int(spans.sizes[0])
+        if size:
+            shape = (len(spans), *shape_of(shapes[members][0]))
+            values = as_tensor(spans.gather(size), torch_dtype(str(value_type.dtype)), shape)
             yield members, values.to(torch_dtype(str(value_type.cast)))
 
 
@@ -136,32 +149,48 @@ def _describe(value_type: ValueType, moments: Moments) -> dict[str, Any]:
     return {"dtype": value_type.cast, "values": moments.values, "axis": moments.axis, **channels, "overall": overall}
 
 
-def _as_text(report: Mapping[str, Any]) -> Iterator[str]:
+def _report_lines(report: Mapping[str, Any]) -> Iterator[str]:
+    fields = report["fields"]
     yield f"{report['rows']:,} rows"
-    transforms = []
+    for name, field in fields.items():
+        yield ""
+        yield f"{name!r} ({field['dtype']}): mean {field['overall']['mean']:.6g}, std {field['overall']['std']:.6g}"
+        if field["axis"] is not None:
+            yield from _channel_lines(field)
+
     # Beside floats, whole numbers are labels or tokens. Alone, they may be quantised latents.
-    has_floats = any("float" in field["dtype"] for field in report["fields"].values())
-    for name, field in report["fields"].items():
-        yield f"\n{name!r} ({field['dtype']}): mean {field['overall']['mean']:.6g}, std {field['overall']['std']:.6g}"
-        if field["axis"] is None:
-            continue
-        count, flat = len(field["mean"]), [channel for channel, std in enumerate(field["std"]) if not std]
-        if count > _CHANNELS_PRINTED:
-            yield f"  {count:,} channels on axis {field['axis']}; --json lists them."
-        else:
-            yield f"  {'channel':>7} {'mean':>13} {'std':>13}   (axis {field['axis']})"
-            for channel, (mean, std) in enumerate(zip(field["mean"], field["std"], strict=True)):
-                yield f"  {channel:>7} {mean:>13.6g} {std:>13.6g}"
-            if "float" in field["dtype"] or not has_floats:
-                transforms.append(_normalize_config(name, field))
-        if flat:
-            yield f"  These channels never vary, so Normalize needs a std of 1 for them: {examples(flat)}."
+    floats = {name: field for name, field in fields.items() if "float" in field["dtype"]}
+    transforms = [
+        _normalize_config(name, field)
+        for name, field in (floats or fields).items()
+        if field["axis"] is not None and len(field["mean"]) <= _CHANNELS_PRINTED
+    ]
     if transforms:
-        yield "\nFor the config, under data:"
-        yield yaml.safe_dump({"device_transforms": transforms}, default_flow_style=None, sort_keys=False).rstrip()
+        yield ""
+        yield "For the config, under data:"
+        yield from yaml_lines({"device_transforms": transforms})
+
+
+def _channel_lines(field: Mapping[str, Any]) -> Iterator[str]:
+    count = len(field["mean"])
+    if count > _CHANNELS_PRINTED:
+        yield f"  {count:,} channels on axis {field['axis']}; --json lists them."
+    else:
+        yield f"  {'channel':>7} {'mean':>13} {'std':>13}   (axis {field['axis']})"
+        for channel, (mean, std) in enumerate(zip(field["mean"], field["std"], strict=True)):
+            yield f"  {channel:>7} {mean:>13.6g} {std:>13.6g}"
+    constant = [channel for channel, std in enumerate(field["std"]) if not std]
+    if constant:
+        yield f"  These channels never vary, so Normalize needs a std of 1 for them: {examples(constant)}."
 
 
 def _normalize_config(name: str, field: Mapping[str, Any]) -> dict[str, Any]:
-    mean, std = ([float(f"{value:.9g}") for value in field[key]] for key in ("mean", "std"))
-    arguments = {"field": name, "mean": mean, "std": [value or 1.0 for value in std], "axis": field["axis"]}
+    means = [_rounded(mean) for mean in field["mean"]]
+    stds = [_rounded(std) or 1.0 for std in field["std"]]
+    arguments = {"field": name, "mean": means, "std": stds, "axis": field["axis"]}
     return {"class_path": "lightning_latents.transforms.Normalize", "init_args": arguments}
+
+
+def _rounded(value: float) -> float:
+    """Nine digits tell all float32 values apart."""
+    return float(f"{value:.9g}")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_latents.errors import LatentsError
+from lightning_latents.errors import LatentsError, printable
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _MOST_FIELDS = 12
@@ -15,7 +15,7 @@ _MOST_BARS = 64
 
 
 def check_plot(path: Path) -> None:
-    """Before the pass, which may take hours."""
+    """Refuse a bad `--plot` before the pass, which may take hours."""
     if find_spec("matplotlib") is None:
         raise LatentsError("--plot needs Matplotlib. Install it with: pip install matplotlib")
     if path.suffix.lower() not in _SUFFIXES or not path.parent.is_dir():
@@ -27,18 +27,21 @@ def plot(path: Path, fields: Mapping[str, Mapping[str, Any]]) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    names = ([name for name, field in fields.items() if field["axis"] is not None] or list(fields))[:_MOST_FIELDS]
+    with_channels = [name for name, field in fields.items() if field["axis"] is not None]
+    names = (with_channels or list(fields))[:_MOST_FIELDS]
     figure = Figure(figsize=(7, 2.6 * max(len(names), 1)), layout="constrained")
     for place, name in enumerate(names):
-        axes, field = figure.add_subplot(len(names), 1, place + 1), fields[name]
-        mean, std = np.atleast_1d(field["mean"]), np.atleast_1d(field["std"])
+        axes = figure.add_subplot(len(names), 1, place + 1)
+        field = fields[name]
+        mean = np.atleast_1d(field["mean"])
+        std = np.atleast_1d(field["std"])
         channels = np.arange(len(mean))
         if len(mean) <= _MOST_BARS:
             axes.errorbar(channels, mean, std, fmt="o", capsize=3)
         else:
             axes.fill_between(channels, mean - std, mean + std, alpha=0.3, linewidth=0)
             axes.plot(channels, mean, linewidth=0.8)
-        axes.set_title(name, parse_math=False)
+        axes.set_title(printable(name), parse_math=False)
         axes.set_xlabel("all values" if field["axis"] is None else f"channel (axis {field['axis']})")
         axes.set_ylabel("mean ± std")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

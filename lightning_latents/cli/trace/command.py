@@ -2,11 +2,13 @@
 
 import argparse
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from lightning_latents.cli.output import show
 from lightning_latents.cli.trace.inputs import Run, read_run
 from lightning_latents.errors import LatentsError
 from lightning_latents.order.quotas import at_epoch, first_state
@@ -32,29 +34,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     report = _Trace(read_run(args)).report(args)
-    print(json.dumps(report, indent=2) if args.json else _as_text(report))
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        show(_report_lines(report))
     return 0
 
 
 class _Trace:
+    """A run as it would resume from its checkpoint, and the batches that it has on either side of that place."""
+
     def __init__(self, given: Run) -> None:
-        self._run, self._recipe, self._layout = given, given.lanes.recipe, given.layout
+        self._run = given
+        self._recipe = given.lanes.recipe
+        self._layout = given.layout
         self._whole = whole_epoch(self._recipe, self._layout)
-        self._state, self._changes = self._whole.state, list[str]()
+        self._state = self._whole.state
+        self._changes: list[str] = []
         if given.saved:
             mode = "continue" if given.on_data_change == "error" else given.on_data_change
             resumed = resume(given.saved, self._recipe, self._layout, mode)
-            self._state, self._changes = resumed.state, list(resumed.changes)
+            self._state = resumed.state
+            self._changes = list(resumed.changes)
         # As the Trainer numbers them after a resume on this layout.
-        self._steps_left = TrainingPlan(self._recipe, self._state, self._layout).steps
-        self._steps_done = max(self._whole.steps - self._steps_left, 0)
+        steps_left = TrainingPlan(self._recipe, self._state, self._layout).steps
+        self._steps_done = max(self._whole.steps - steps_left, 0)
 
     def report(self, args: argparse.Namespace) -> dict[str, Any]:
-        state, layout = self._state, self._layout
+        state = self._state
+        layout = self._layout
         if args.rank is not None and not 0 <= args.rank < layout.world_size:
             raise LatentsError(f"There is no rank {args.rank} among {layout.world_size}. Give --world-size.")
         is_refused = bool(self._changes) and self._run.on_data_change == "error"
-        epoch, batches = self._chosen(args)
+        epoch, batches = self._chosen_batch(args) if args.step is None else self._chosen_step(args)
         return {
             "epoch": state.epoch,
             "position": state.position,
@@ -72,36 +84,51 @@ class _Trace:
             "batches": [] if is_refused else self._batches(epoch, batches, args.rank),
         }
 
-    def _chosen(self, args: argparse.Namespace) -> tuple[int, range]:
-        epoch, step, accumulate = self._state.epoch, self._steps_done, self._layout.accumulate
-        if args.step is None:
-            first = step * accumulate if args.epoch in (None, epoch) else 0
-            batch = first if args.batch is None else args.batch
-            return epoch if args.epoch is None else args.epoch, range(batch, batch + 1)
+    def _chosen_batch(self, args: argparse.Namespace) -> tuple[int, range]:
+        """The epoch and the batch that --epoch and --batch name. By default it is the batch that comes next."""
+        epoch = self._state.epoch if args.epoch is None else args.epoch
+        if args.batch is not None:
+            batch = args.batch
+        elif epoch == self._state.epoch:
+            batch = self._steps_done * self._layout.accumulate
+        else:
+            batch = 0
+        return epoch, range(batch, batch + 1)
+
+    def _chosen_step(self, args: argparse.Namespace) -> tuple[int, range]:
+        """The epoch and the batches of --step."""
         now = self._run.global_step
-        is_even = now == epoch * self._whole.steps + step
-        if args.epoch is not None or now is None or not self._run.counts_steps or (args.step < now and not is_even):
+        had_equal_epochs = now == self._state.epoch * self._whole.steps + self._steps_done
+        is_counted = self._run.counts_steps and args.epoch is None
+        if now is None or not is_counted or (args.step < now and not had_equal_epochs):
             raise LatentsError(
                 "--step cannot be placed in this run. It needs a Trainer's checkpoint, one optimizer, epochs of one "
                 "length, no limit_train_batches and no --epoch. Use --epoch and --batch."
             )
-        epochs, step = divmod(step + args.step - now, self._whole.steps)
-        return epoch + epochs, range(step * accumulate, min((step + 1) * accumulate, len(self._whole)))
+        epochs_on, step = divmod(self._steps_done + args.step - now, self._whole.steps)
+        first = step * self._layout.accumulate
+        stop = min(first + self._layout.accumulate, len(self._whole))
+        return self._state.epoch + epochs_on, range(first, stop)
 
     def _batches(self, epoch: int, numbers: range, only_rank: int | None) -> list[dict[str, Any]]:
         state, skipped = self._state_for(epoch, numbers.start)
-        lanes, found = self._run.lanes, []
-        for rank in range(self._layout.world_size) if only_rank is None else [only_rank]:
+        ranks = range(self._layout.world_size) if only_rank is None else [only_rank]
+        found = []
+        for rank in ranks:
             plan = TrainingPlan(self._recipe, state, replace(self._layout, rank=rank))
-            if not 0 <= numbers.start - skipped < len(plan):
-                raise LatentsError(f"Epoch {epoch} has batches 0 to {skipped + len(plan) - 1}, not {numbers.start}.")
-            for number in numbers[: skipped + len(plan) - numbers.start]:
-                draws = plan.draw(np.array([number - skipped]))
-                sources, rows = lanes.stored_rows(draws.lanes, draws.indices)
-                columns = sources, rows, plan.row_seeds(draws.lanes, draws.items, rows), draws.valid
-                listed = [self._row(*values) for values in zip(*(column.tolist() for column in columns), strict=True)]
-                found.append({"epoch": epoch, "batch": number, "rank": rank, "rows": listed})
+            end = skipped + len(plan)
+            if not skipped <= numbers.start < end:
+                raise LatentsError(f"Epoch {epoch} has batches 0 to {end - 1}, not {numbers.start}.")
+            for number in range(numbers.start, min(numbers.stop, end)):
+                rows = self._rows(plan, number - skipped)
+                found.append({"epoch": epoch, "batch": number, "rank": rank, "rows": rows})
         return found
+
+    def _rows(self, plan: TrainingPlan, batch: int) -> list[dict[str, Any]]:
+        draws = plan.draw(np.array([batch]))
+        sources, rows = self._run.lanes.stored_rows(draws.lanes, draws.indices)
+        seeds = plan.row_seeds(draws.lanes, draws.items, rows)
+        return list(map(self._row, sources.tolist(), rows.tolist(), seeds.tolist(), draws.valid.tolist()))
 
     def _row(self, source: int, row: int, seed: int, valid: bool) -> dict[str, Any]:
         opened = self._run.lanes.readers[source].source
@@ -109,7 +136,9 @@ class _Trace:
 
     def _state_for(self, epoch: int, batch: int) -> tuple[State, int]:
         """A state at or before this batch, and the batches of its epoch that lie before that state."""
-        state, recipe, layout = self._state, self._recipe, self._layout
+        state = self._state
+        recipe = self._recipe
+        layout = self._layout
         done = self._steps_done * layout.accumulate
         if epoch < 0:
             raise LatentsError("That is before the start of the run.")
@@ -120,8 +149,9 @@ class _Trace:
         if epoch == state.epoch and batch >= done:
             return state, done
         fresh = first_state(recipe, layout, state.keys)
-        unchanged = at_epoch(fresh, state.epoch, recipe, layout).lanes
-        if self._changes or unchanged != tuple(replace(lane, count=lane.start) for lane in state.lanes):
+        lanes_if_unchanged = at_epoch(fresh, state.epoch, recipe, layout).lanes
+        lanes_at_epoch_start = tuple(replace(lane, count=lane.start) for lane in state.lanes)
+        if self._changes or lanes_if_unchanged != lanes_at_epoch_start:
             raise LatentsError(
                 "The data or its settings changed during this run, so earlier batches followed another order. "
                 "Trace them with the config and a checkpoint from before the change."
@@ -133,23 +163,23 @@ def _served(state: State, key: int) -> int:
     return sum(lane.count for lane in state.lanes if lane.source == key)
 
 
-def _as_text(report: dict[str, Any]) -> str:
+def _report_lines(report: dict[str, Any]) -> Iterator[str]:
     step = "" if report["global_step"] is None else f", at global step {report['global_step']:,}"
-    lines = [
-        f"Epoch {report['epoch']}: {report['position']:,} of {report['epoch_size']:,} rows done{step}.",
-        "On {world_size} rank(s) x {batch_size} rows x {accumulate} accumulated, ".format(**report["layout"])
-        + f"batch {report['next_batch']} of {report['batches_per_epoch']} comes next.",
-        *(
-            f"Source {source['name']!r}: {source['rows']:,} rows, {source['rows_served'] / source['rows']:.2f} passes."
-            for source in report["sources"]
-            if source["rows"]
-        ),
-        *(f"Changed: {change}." for change in report["changes"]),
-        *(["A resume would be refused. Restore the data, or set on_data_change."] if report["refused"] else []),
-    ]
+    yield f"Epoch {report['epoch']}: {report['position']:,} of {report['epoch_size']:,} rows done{step}."
+    layout = "{world_size} rank(s) x {batch_size} rows x {accumulate} accumulated".format(**report["layout"])
+    yield f"On {layout}, batch {report['next_batch']} of {report['batches_per_epoch']} comes next."
+    for source in report["sources"]:
+        if source["rows"]:
+            passes = source["rows_served"] / source["rows"]
+            yield f"Source {source['name']!r}: {source['rows']:,} rows, {passes:.2f} passes."
+    for change in report["changes"]:
+        yield f"Changed: {change}."
+    if report["refused"]:
+        yield "A resume would be refused. Restore the data, or set on_data_change."
+
     for batch in report["batches"]:
-        lines.append("\nEpoch {epoch}, batch {batch}, rank {rank}:".format(**batch))
+        yield ""
+        yield "Epoch {epoch}, batch {batch}, rank {rank}:".format(**batch)
         for row in batch["rows"]:
             repeat = "" if row["valid"] else " (a repeat, to keep the ranks in step)"
-            lines.append(f"  row {row['row']} of {row['source']!r} in {row['file']!r}{repeat}")
-    return "\n".join(lines)
+            yield f"  row {row['row']} of {row['source']!r} in {row['file']!r}{repeat}"

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lightning_latents.cli.sources import read_yaml
+from lightning_latents.cli.config_file import read_config
 from lightning_latents.config.values import whole
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.errors import LatentsError
@@ -41,10 +41,9 @@ class Run:
 
 
 def read_run(args: argparse.Namespace) -> Run:
-    config = _section(read_yaml(args.config))
-    trainer = _section(config.get("trainer"))
-    data = _section(config.get("data", config))
-    data = _section(data.get("init_args", data))
+    config = read_config(args.config)
+    trainer = config.trainer
+    data = config.data
     if "train" not in data:
         raise LatentsError(f"{args.config} names no training data. It needs `data.train`, or `train`.")
     saved, progress, global_step = _read_place(args)
@@ -80,11 +79,6 @@ def _read_place(args: argparse.Namespace) -> tuple[State | None, Progress | None
     if entry is None:
         return _only_state(checkpoint, args.checkpoint), None, None
     return *entry, checkpoint.get("global_step")
-
-
-def _section(value: object) -> dict[str, Any]:
-    """A saved config spells out every default, as null."""
-    return {key: item for key, item in value.items() if item is not None} if isinstance(value, Mapping) else {}
 
 
 def _world_size(trainer: Mapping[str, Any]) -> int:
