@@ -7,6 +7,7 @@ from typing import cast
 
 from lightning_latents.config import Choice, Field, Source
 from lightning_latents.errors import LatentsError, examples
+from lightning_latents.formats.arrays import magics
 from lightning_latents.formats.arrays.blobs import refuse_lfs_pointer
 from lightning_latents.formats.names import format_of, is_series, refuse_mixed_splits, split_name
 from lightning_latents.formats.registry import ARRAY_FORMATS, FILE_FORMATS, FORMATS
@@ -80,7 +81,7 @@ def choose_files(location: Location, found: Walk, source: Source) -> ChosenFiles
     if format not in by_format and not location.names:
         raise LatentsError(
             f"{location.label} holds no {format} file, but {examples(sorted(found.names)) or 'nothing'}. "
-            "Correct the path or the format, or name the files with a glob."
+            "Correct the path or the format. Files with another extension are read if the path is a glob of them."
         )
 
     names = by_format.get(format, found.names)
@@ -123,11 +124,28 @@ def _format_by_magic(location: Location, names: Sequence[str]) -> str:
                 return format
 
     extensions = (split_name(name)[1] for name in names)
-    advice = next(filter(None, map(_ADVICE_BY_EXTENSION.get, extensions)), "Correct the path, or set format=.")
+    by_extension = next(filter(None, map(_ADVICE_BY_EXTENSION.get, extensions)), None)
+    advice = _advise_by_content(location, names) or by_extension or "Correct the path, or set format=."
     raise LatentsError(
         f"{location.label} holds no data in a known format, but {examples(sorted(names)) or 'nothing'}. {advice} "
         f"The formats are {', '.join(FORMATS)}."
     )
+
+
+def _advise_by_content(location: Location, names: Sequence[str]) -> str | None:
+    """What to do about the first file, if its first bytes tell."""
+    if not names:
+        return None
+    name = min(names)
+    try:
+        format = magics.format_by_content(location.folder.file(name))
+    except LatentsError:
+        return None
+    if format in magics.COMPRESSIONS:
+        return f"{name!r} is compressed with {format}: decompress it."
+    if format in (None, "zip"):  # Spreadsheets and much else are zips too.
+        return None
+    return f'{name!r} is in the format {format!r}: give it, or a glob, as the path, and set format="{format}".'
 
 
 def _refuse_repeats(names: Sequence[str]) -> None:

@@ -203,7 +203,7 @@ BAD = {
     "moved.zip": (ZIP.replace(b"1.npy", b"7.npy", 1), "'1.npy' is not at byte"),
     "checksum.zip": (DEFLATED[: DIRECTORY + 16] + bytes(4) + DEFLATED[DIRECTORY + 20 :], "checksum"),
     "claims.zip": (DEFLATED[: DIRECTORY + 24] + b"\0\0\0\xf0" + DEFLATED[DIRECTORY + 28 :], "claims to hold"),
-    "images.zip": (zip_of({"0.png": b"x"}), "0 rows"),
+    "images.zip": (zip_of({"0.png": b"x"}), "no member that is a file of arrays"),
     "cut_member.tar": (TAR[:1600], "truncated|unexpected end"),
     "cut_between.tar": (TAR[:2048], "proper end"),
     "header.tar": (TAR[:1024] + b"x" + TAR[1025:], "proper end"),

@@ -1,6 +1,8 @@
 """A sound file that cannot be read is not called damaged, and the advice that it gets leads to its rows."""
 
+import bz2
 import gzip
+import lzma
 import pickle
 import sys
 import types
@@ -96,3 +98,48 @@ def test_reading_does_not_swap_the_warning_filters(format, tmp_path, monkeypatch
     finally:
         monkeypatch.undo()
     assert found == [0, 1, 2]
+
+
+@pytest.mark.parametrize("name", ["a.ckpt", "a.pkl", "a"])
+@pytest.mark.parametrize("format", ["npz", "safetensors", "pt", "tar"])
+def test_a_file_with_an_unknown_extension_gets_the_format_that_reads_it(format, name, tmp_path):
+    path = write_one(tmp_path, name, encode(f"a.{format}", CONTENTS[format]))
+    for given in (path, tmp_path):
+        message = refusal(given)
+        assert f'as the path, and set format="{format}"' in message and "pickle" not in message
+    assert numbers(path, format=format) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("name", ["a.tar", "a.tar.packed"])
+@pytest.mark.parametrize(("method", "compress"), [("xz", lzma.compress), ("bzip2", bz2.compress)])
+def test_a_tar_in_another_compression_is_called_so(method, compress, name, tmp_path):
+    path = write_one(tmp_path, name, compress(encode("a.tar", CONTENTS["tar"])))
+    assert f"compressed with {method}" in refusal(path)
+
+
+def test_zips_that_were_joined_are_called_so(tmp_path):
+    assert "If archives were joined" in refusal(write_one(tmp_path, "a.zip", zip_of(CONTENTS["tar"]) * 2))
+
+
+def test_a_zip_of_tables_reads_once_it_is_unpacked(tmp_path):
+    path = write_one(tmp_path, "a.zip", {"a.parquet": {"x": [0, 1]}})
+    assert "unpack it" in refusal(path)
+    with zipfile.ZipFile(path) as archive:
+        archive.extractall(tmp_path / "unpacked")
+    assert column(tmp_path / "unpacked", "x") == [0, 1]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.parametrize("allow_pickle", [False, True])
+def test_a_torchscript_model_is_called_so(allow_pickle, tmp_path):
+    torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save(str(tmp_path / "a.pt"))
+    assert "TorchScript model" in refusal(tmp_path / "a.pt", allow_pickle=allow_pickle)
+
+
+def test_a_dict_from_np_save_is_called_so(tmp_path):
+    assert "np.savez" in refusal(write_one(tmp_path, "a.npy", np.array({"x": latents(range(3))})))
+
+
+def test_labels_of_different_lengths_are_called_so(tmp_path):
+    labels = '{"labels": [["0.npy", [1]], ["1.npy", [1, 2]], ["2.npy", [3]]]}'
+    assert "different lengths" in refusal(write_one(tmp_path, "a.zip", CONTENTS["tar"] | {"dataset.json": labels}))

@@ -93,7 +93,8 @@ class JoinedTable(View):
     def _is_taken(self, name: str) -> bool:
         # A column that an earlier join only offers to filters gives way to one that is asked for.
         is_only_offered = is_joined(self.inner, name) and not self.inner.fields[name].by_default
-        return name in self.declared or (name in self.inner.fields and not is_only_offered)
+        is_stored = name in self.inner.fields and not self.inner.fields[name].is_loose
+        return name in self.declared or (is_stored and not is_only_offered)
 
     def _declare(self, output: str, field: Field | Choice) -> None:
         has_one_column = isinstance(field, Field) and not isinstance(field.name, tuple)

@@ -2,14 +2,21 @@
 
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.arrays.blobs import Blob
+from lightning_latents.formats.registry import FILE_FORMATS
 
 NPY = b"\x93NUMPY"
 ZIP = b"PK\3\4"
 GZIP = b"\x1f\x8b\x08"
 
-COMPRESSIONS = ("gzip", "zstd")
+_COMPRESSIONS = {
+    GZIP: "gzip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\xfd7zXZ\0": "xz",
+    **{b"BZh%d1AY&SY" % level: "bzip2" for level in range(1, 10)},
+}
+COMPRESSIONS = set(_COMPRESSIONS.values())
 
-_FORMATS = {NPY: "npy", b"PAR1": "parquet", b"ARROW1": "arrow", GZIP: "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_FORMATS = {entry.magic: name for name, entry in FILE_FORMATS.items() if entry.magic} | _COMPRESSIONS
 _OLD_TORCH = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # after the pickle's protocol, before torch 1.6
 _PICKLE_STARTS = (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")
 _HEAD_BYTES = 512

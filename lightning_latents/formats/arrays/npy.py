@@ -166,7 +166,8 @@ def _refuse_raw_tokens(file: File) -> None:
         f"{file.label} starts with {head[:8]!r} and not with NumPy's header, so nothing records its dtype or shape. "
         'If it holds raw tokens, as the files of OLMo and Dolma do, give the file or a glob such as "*.npy" as the '
         'path, and set format="tokens", block_size, and the dtype that they were written in: they look like '
-        f"{declaration(likely_dtype(head))}. Otherwise copy it again, or save it with np.save."
+        f"{declaration(likely_dtype(head))}. If np.memmap or tofile wrote other values to it, load them as they were "
+        "written, and save them with np.save. Otherwise copy it again."
     ) from None
 
 

@@ -32,8 +32,6 @@ def array_members(archive: Archive) -> dict[str, str]:
             members[stem] = member
     if not members:
         refuse_other_format(archive.blob, "npz", "zip")
-        raise LatentsError(
-            f"{archive.blob.label} holds no array, but {examples(archive.members) or 'nothing'}. "
-            "Remove it, or choose the other files with a glob."
-        )
+        problem = f"holds no array, but {examples(archive.members)}" if archive.members else "holds no array"
+        raise LatentsError(f"{archive.blob.label} {problem}. Remove it, or choose the other files with a glob.")
     return members

@@ -75,6 +75,12 @@ def _check_array(name: str, shard: Shard, first: Shard) -> None:
     array = shard[name]
     leader = first_array(shard)
     subject = f"{name!r} in {array.file.label}"
+    if not array.shape and array.dtype == "pickle":
+        raise LatentsError(
+            f"{subject} is one pickled object, as np.save makes of a dict, so it has no rows. Save its arrays with "
+            "np.savez, or leave it out with fields=. If each file is one row, "
+            'set layout="samples" and allow_pickle=True.'
+        )
     if not array.shape:
         raise LatentsError(
             f"{subject} is a single value, so it has no rows. Leave it out with fields=, or {_OR_SAMPLES}."

@@ -26,6 +26,7 @@ from lightning_latents.formats.arrays.zips import Archive
 from lightning_latents.storage.files.base import LocalFile
 
 _PICKLE = "data.pkl"
+_SCRIPT_CONSTANTS = "constants.pkl"  # by which torch knows a file from `torch.jit.save`
 _DEFAULT_PROTOCOL = b"\x80\2"
 _MOST_PLANS = 1024
 _LARGEST_PLANNED_PICKLE = 16 * 1024
@@ -49,6 +50,10 @@ class _Records:
         self._members = {name.partition("/")[2]: name for name in self._archive.members}
         if _PICKLE not in self._members:
             magics.refuse_other_format(blob, "pt")
+        if _SCRIPT_CONSTANTS in self._members:
+            raise LatentsError(
+                f"{blob.label} is a TorchScript model, not saved data. Choose the files of data with a glob."
+            )
         compressed = [record for record, name in self._members.items() if self._archive.is_compressed(name)]
         check_fits_memory(blob.label, sum(self.size(record) or 0 for record in compressed))
         is_little_endian = "byteorder" not in self._members or self.open("byteorder").read(0, 8) == b"little"

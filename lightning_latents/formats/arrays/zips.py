@@ -175,7 +175,13 @@ def _read_end(blob: Blob) -> tuple[int, int]:
         at -= _LOCATOR_SIZE + _END_64.size
         count, size, start = _END_64.unpack_from(tail, at)
     # Of archives that were joined, `zipfile` would read the last without a word.
-    if start + size != tail_start + at:
+    shift = tail_start + at - size - start
+    if shift > 0 and blob.read(shift, len(magics.ZIP)) == magics.ZIP:
+        raise LatentsError(
+            f"{blob.label} has {shift:,} bytes before its archive, which would be lost. If archives were joined, give "
+            "them as separate files. Otherwise unpack it, and give what it holds as the path."
+        )
+    if shift:
         raise not_valid(blob, "zip", f"its directory ends at byte {start + size:,}, and should at {tail_start + at:,}")
     if size > LARGEST_DIRECTORY:
         raise not_valid(blob, "zip", f"its directory has {size:,} bytes, and the limit is {LARGEST_DIRECTORY:,}")

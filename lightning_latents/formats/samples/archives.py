@@ -12,7 +12,7 @@ import numpy as np
 
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Source
-from lightning_latents.errors import BadRow, LatentsError, examples, warn
+from lightning_latents.errors import BadRow, LatentsError, examples
 from lightning_latents.formats.arrays.blobs import MOST_FIELDS
 from lightning_latents.formats.arrays.stored import field_of
 from lightning_latents.formats.base import Cells, Checksum, FileSeries, StoredField, Table, sample_files
@@ -33,6 +33,7 @@ from lightning_latents.formats.samples.index import (
     Column,
     Index,
 )
+from lightning_latents.formats.samples.loose import warn_of_loose_files
 from lightning_latents.formats.samples.members import Contents, read_contents, write_converted, write_index
 from lightning_latents.formats.samples.naming import DOTS_IN_TARS
 from lightning_latents.formats.samples.values import same_name
@@ -71,6 +72,11 @@ class ArchiveTable(Table):
         self._shards = [_uncompressed(file, format, location.cache) for file in self._archives]
         self._indexes = _read_indexes(format, self._shards, location.cache, source.allow_pickle)
         self.shard_rows = np.array([index.rows for index in self._indexes], np.int64)
+        if format == "zip" and not self.rows:
+            raise LatentsError(
+                f"{self.label} has no member that is a file of arrays, such as a .npy, and in a zip only those make "
+                "rows. If it holds tables or shards, unpack it, and give those as the path."
+            )
         self.files, self._homes = self._list_files(location.cache)
         self._scanned: tuple[int, Contents] | None = None  # the shard whose checksums were last asked for
 
@@ -79,7 +85,8 @@ class ArchiveTable(Table):
         self._indexed: dict[str, _IndexedField] = {}
         self.fields = self._settle_fields(lone_name, must_agree=source.fields is None)
         if source.fields is None:
-            self._warn_of_loose_members()
+            complete = [name for name in self._loose if self._merge_columns(name, name).count == self.rows]
+            warn_of_loose_files(self.label, self.fields, complete)
 
     def locate(self, rows: Ints, names: Sequence[str]) -> dict[str, Cells]:
         shards, places = self.split(rows)
@@ -178,7 +185,8 @@ class ArchiveTable(Table):
             is_optional = whole.count < self.rows or whole.dtype == "bytes" or name in (*FROM_NAMES, *self._loose)
             by_default = name in arrays or not is_optional
             field = field_of(whole.dtype, whole.shape)
-            fields[output] = replace(field, shape=field.shape if field.kind == "array" else None, by_default=by_default)
+            shape = field.shape if field.kind == "array" else None
+            fields[output] = replace(field, shape=shape, by_default=by_default, is_loose=name in self._loose)
             self._indexed[output] = self._index_field(name, whole)
         return fields
 
@@ -224,16 +232,6 @@ class ArchiveTable(Table):
         spans = self.files.spans(self._homes[shards, homes], offsets, sizes)
         is_absent = homes == ABSENT
         return Cells(spans, pointers[:, SHAPE_START:], is_absent if is_absent.any() else None)
-
-    def _warn_of_loose_members(self) -> None:
-        complete = [name for name in self._loose if self._merge_columns(name, name).count == self.rows]
-        if complete:
-            usual = [name for name, field in self.fields.items() if field.by_default]
-            warn(
-                f"{self.label} has {examples(complete)} beside the arrays, but under shorter names, as 1.txt is beside "
-                f"1.latent.npy. Only {examples(usual)} is read. If they belong to the same rows, set "
-                f"fields={[*usual, *complete]}, and otherwise fields={usual}."
-            )
 
     def _absent_in_some(self, name: str, count: int) -> LatentsError:
         is_plain = name.isidentifier() and not keyword.iskeyword(name)

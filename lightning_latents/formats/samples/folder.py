@@ -13,7 +13,7 @@ import numpy as np
 
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Source
-from lightning_latents.errors import LatentsError, examples
+from lightning_latents.errors import LatentsError, examples, warn
 from lightning_latents.formats.arrays import zips
 from lightning_latents.formats.arrays.blobs import MOST_FIELDS
 from lightning_latents.formats.arrays.stored import StoredArray, field_of
@@ -21,6 +21,7 @@ from lightning_latents.formats.base import Cells, Checksum, FileSeries, StoredFi
 from lightning_latents.formats.names import format_of_extension, last_part
 from lightning_latents.formats.samples.index import FROM_NAMES, Index
 from lightning_latents.formats.samples.listing import PATH_COLUMN
+from lightning_latents.formats.samples.loose import warn_of_loose_files
 from lightning_latents.formats.samples.row_files import Home, open_file, read_rows
 from lightning_latents.formats.samples.values import (
     extension_of,
@@ -60,6 +61,7 @@ class FolderTable(Table):
         self._allow_pickle = source.allow_pickle
         self._roles = [name.removeprefix(PATH_COLUMN) for name in listing.columns if name.startswith(PATH_COLUMN)]
         self._main_roles = [role for role in self._roles if format_of_extension(extension_of(role)) == self.format]
+        self._loose_roles: list[str] = listing.facts["loose"]
         self._homes: dict[str, Home] = {}  # of the fields that lie in the rows' files, and not in the listing
         self._read_sizes = dict.fromkeys(self._roles, 0)  # how many bytes hold a whole file of each role
 
@@ -72,6 +74,9 @@ class FolderTable(Table):
             if not name.startswith(PATH_COLUMN):
                 fields[name] = replace(field_of(column.dtype, column.shape), by_default=name not in FROM_NAMES)
         self.fields = fields
+        if source.fields is None:
+            loose = [name for name, home in self._homes.items() if home.role in self._loose_roles]
+            warn_of_loose_files(self.label, fields, list(filter(self._is_in_all_rows, loose)))
 
     def locate(self, rows: Ints, names: Sequence[str]) -> dict[str, Cells]:
         cells = {name: self.listing.held_cells(name, rows) for name in names if name not in self._homes}
@@ -131,27 +136,31 @@ class FolderTable(Table):
 
     def _learn_fields(self, role: str, must_agree: bool) -> dict[str, StoredField]:
         """The fields in a role's files, judged by a few of them. It notes their homes too."""
-        probes = self._probe(role)
+        probes = self._probe(role, is_default=must_agree)
         _check_probes(probes, must_agree)
         is_array = is_array_extension(extension_of(role))
+        is_loose = role in self._loose_roles
         fields = {}
         for path, values in probes.items():
             for name in values:
                 output = field_name(role, name, last_part(self.label))
-                if output in fields:
+                if output in fields or (is_loose and output in self._homes):
                     continue
                 if output in self._homes:
                     raise same_name(output, path)
                 found = [other[name] for other in probes.values() if name in other]
                 dtype, _ = Counter(value.dtype for value in found).most_common(1)[0]
                 shape = () if all(value.value_shape == () for value in found) else None
-                by_default = is_array or (self._is_in_all_rows(role) and dtype != "bytes")
-                fields[output] = replace(field_of(dtype, shape), by_default=by_default)
+                by_default = is_array or (self._is_in_all_rows(role) and dtype != "bytes" and not is_loose)
+                fields[output] = replace(field_of(dtype, shape), by_default=by_default, is_loose=is_loose)
                 self._homes[output] = Home(role, name, dtype)
         return fields
 
-    def _probe(self, role: str) -> _Probes:
-        """The values in a few files of a role. A damaged one is left to raise if its row is read."""
+    def _probe(self, role: str, is_default: bool) -> _Probes:
+        """The values in a few files of a role. A damaged one is left to raise if its row is read.
+
+        `is_default` says that the user has not chosen the fields, and so would not notice that a role gives none.
+        """
         if self._is_in_all_rows(role):
             rows = np.array(spread(self.rows, _PROBED_ROWS))
         else:
@@ -172,6 +181,8 @@ class FolderTable(Table):
                 self._read_sizes[role] = max(self._read_sizes[role], with_margin)
         if not probes and role in self._main_roles:
             raise errors[0]
+        if not probes and is_default and self._is_in_all_rows(role):
+            warn(f"The .{role} files in {self.label} are left out. {errors[0]} Or choose the others with fields=.")
         return probes
 
     def _is_in_all_rows(self, role: str) -> bool:

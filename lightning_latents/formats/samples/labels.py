@@ -30,7 +30,13 @@ def read_labels(blob: Blob, root: str, keys: Sequence[str]) -> npt.NDArray[Any] 
                 f"{blob.label} has no label for {len(missing):,} of the {len(keys):,} rows, such as "
                 f"{examples(missing)}. Add them, or remove those files."
             )
-        labels = np.array([by_key[key] for key in keys])
+        ordered = [by_key[key] for key in keys]
+        if len({len(label) if isinstance(label, list) else None for label in ordered}) > 1:
+            raise LatentsError(
+                f"{blob.label} gives labels of different lengths. "
+                "Write it again with one length, or remove it and give the labels as a table in join=."
+            )
+        labels = np.array(ordered)
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise not_valid(blob, "dataset.json", error) from error
     if labels.dtype.kind not in "if":

@@ -17,6 +17,7 @@ from typing import BinaryIO
 
 from lightning_latents.config import Source
 from lightning_latents.formats.samples.index import VERSION, Index, IndexWriter
+from lightning_latents.formats.samples.loose import find_loose_files
 from lightning_latents.formats.samples.naming import LABELS_FILE, group_rows, in_natural_order
 from lightning_latents.storage.files.base import LocalFile, LocalFolder
 from lightning_latents.storage.files.location import Location
@@ -79,12 +80,13 @@ def make_listing(location: Location, source: Source, found: Walk, format: str, e
     def write(stream: BinaryIO) -> None:
         rows = group_rows(location.label, names if is_list else in_natural_order(names), extensions)
         writer = IndexWriter(stream, rows.keys)
-        for role, files in rows.roles.items():
+        loose = find_loose_files(names, rows)
+        for role, files in (rows.roles | loose).items():
             writer.hold(PATH_COLUMN + role, "bytes", None, [os.fsencode(name or "") for name in files])
         writer.hold_folders("")
         if labels:
             writer.hold_labels(labels, "")
-        writer.finish(format=format)
+        writer.finish(format=format, loose=list(loose))
 
     digest = hashlib.sha256(os.fsencode("\0".join(names))).hexdigest()
     key = json.dumps([VERSION, format, is_list, digest, labels and labels.identity])

@@ -11,7 +11,6 @@ from lightning_latents.formats.arrays import npz, zips
 from lightning_latents.formats.arrays.blobs import Blob, Buffered, outermost
 from lightning_latents.formats.arrays.readers import Reader, reader_for
 from lightning_latents.formats.arrays.stored import StoredArray
-from lightning_latents.formats.names import split_name
 from lightning_latents.formats.samples import tars
 from lightning_latents.formats.samples.index import (
     CONVERTED,
@@ -21,9 +20,9 @@ from lightning_latents.formats.samples.index import (
     IndexWriter,
     Pointers,
 )
-from lightning_latents.formats.samples.naming import LABELS_FILE, Rows, as_key, group_rows, in_natural_order
+from lightning_latents.formats.samples.loose import find_loose_files
+from lightning_latents.formats.samples.naming import LABELS_FILE, as_key, group_rows, in_natural_order
 from lightning_latents.formats.samples.values import (
-    DESCRIBING_EXTENSIONS,
     extension_of,
     field_name,
     is_array_extension,
@@ -46,7 +45,7 @@ class Contents(ABC):
     keys: list[str]
     array_fields: set[str]  # the fields that come from files of arrays, known once `values` has been read
     has_checksums: bool
-    loose_fields: Sequence[str] = ()  # see `_find_loose_members`
+    loose_fields: Sequence[str] = ()  # see `loose.py`
 
     @abstractmethod
     def values(self) -> Iterator[tuple[int, str, StoredArray]]:
@@ -165,7 +164,7 @@ class _FilesAsRows(Contents):
             self._open = self._zip.open
             names = in_natural_order(self._zip.members)
         rows = group_rows(blob.label, names, webdataset=format == "tar")
-        loose = _find_loose_members(names, rows) if format == "zip" else {}
+        loose = find_loose_files(names, rows) if format == "zip" else {}
         self._roles = rows.roles | loose
         self.loose_fields = list(loose)
         self.keys = rows.keys
@@ -224,29 +223,6 @@ class _FilesAsRows(Contents):
             name = names[row]
             if name:
                 yield role, name
-
-
-def _find_loose_members(names: Sequence[str], rows: Rows) -> dict[str, list[str | None]]:
-    """By role, each row's member such as `1.txt`, where the row is `1.latent.npy` and so has the key `1.latent`.
-
-    A tar would make them one row. In a zip the keys differ, so these members are read only if `fields` names them.
-    """
-    starts = {_up_to_first_dot(key): row for row, key in enumerate(rows.keys)}
-    if len(starts) < len(rows.keys):
-        return {}
-    loose: dict[str, list[str | None]] = {}
-    for name in names:
-        stem, role = split_name(name)
-        if role in DESCRIBING_EXTENSIONS and role not in rows.roles and as_key(stem) in starts:
-            if role not in loose:
-                loose[role] = [None] * len(rows.keys)
-            loose[role][starts[as_key(stem)]] = name
-    return loose
-
-
-def _up_to_first_dot(name: str) -> str:
-    folder, slash, base = name.rpartition("/")
-    return folder + slash + base.partition(".")[0]
 
 
 def _common_root(keys: Sequence[str]) -> str:

@@ -49,7 +49,7 @@ def group_rows(label: str, names: Iterable[str], main: Collection[str] = (), *, 
     """
     parts = [(name, *split_name(name)) for name in names if not is_hidden_member(name)]
     if webdataset or has_prefixes([stem for _, stem, extension in parts if is_array_extension(extension)]):
-        parts = [(name, *_split_at_first_dot(stem, extension)) for name, stem, extension in parts]
+        parts = [(name, *split_at_first_dot(stem, extension)) for name, stem, extension in parts]
     parts = [(name, stem, role) for name, stem, role in parts if role and last_part(name) != LABELS_FILE]
 
     def makes_row(role: str) -> bool:
@@ -89,7 +89,8 @@ def _refuse_dots_in_keys(label: str, counts: Counter[str], rows: int) -> None:
         )
 
 
-def _split_at_first_dot(stem: str, extension: str) -> tuple[str, str]:
+def split_at_first_dot(stem: str, extension: str) -> tuple[str, str]:
+    """The key and the role that a WebDataset would give a file."""
     dot = stem.find(".", stem.rfind("/") + 1)
     return (stem, extension) if dot < 0 else (stem[:dot], f"{stem[dot + 1 :]}.{extension}")
 
@@ -98,7 +99,7 @@ def has_prefixes(stems: list[str]) -> bool:
     """Whether `1.latent.npy` and `1.text.npy` are one row. `a.JPEG.npz` and `b.png.npz` are two rows."""
     if not any("." in stem for stem in stems):
         return False
-    pairs = [_split_at_first_dot(stem, "") for stem in set(stems)]
+    pairs = [split_at_first_dot(stem, "") for stem in set(stems)]
     prefixes = {prefix for _, prefix in pairs}
     is_shared = 3 * len({key for key, _ in pairs}) <= 2 * len(pairs)
     return is_shared and len(prefixes) <= _MOST_PREFIXES and all(map(_PREFIX.fullmatch, prefixes))
