@@ -117,6 +117,7 @@ def test_keys_that_could_name_other_rows_never_match(tmp_path, names, keys):
         ("name,label\na,1\nb,2\nc,3\n", {"key": "name", "fields": ["lable"]}, "Did you mean 'label'"),
         ("name,x\na,1\nb,2\nc,3\n", {"key": "name"}, "both have 'x'"),
         ("y\n1\n2\n3\n", {}, "not joined by position"),
+        ("name,y\na,1\nB,2\nc,3\n", {}, "'name' comes nearest, and lacks 1: 'b'"),
         ("one,two\na,c\nb,b\nc,a\n", {}, "2 of the columns"),
     ],
 )

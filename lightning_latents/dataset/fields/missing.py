@@ -1,4 +1,4 @@
-"""What we say about rows that have no value in a field: a null, an empty cell, or an absent member."""
+"""The messages about rows that have no value in a field: a null, an empty cell, or an absent member."""
 
 import numpy as np
 
@@ -43,7 +43,7 @@ def advise_on_missing(source: OpenSource, name: str, *, is_decoded: bool = False
     else:
         condition = f"size({quote_name(name)}) > 0"
     rows = "those rows" if is_decoded or stored.shape is not None else "those rows, and any empty ones,"
-    return f"Fill them in, or leave {rows} out with {where_setting(source, condition)}."
+    return f"Fill them in, leave the field out, or leave {rows} out with {where_setting(source, condition)}."
 
 
 def where_setting(source: OpenSource, condition: str) -> str:

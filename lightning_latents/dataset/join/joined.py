@@ -12,7 +12,7 @@ from lightning_latents.dataset.join.names import KEY, ROW
 from lightning_latents.dataset.views import View, identity, is_joined, main_table
 from lightning_latents.errors import LatentsError, examples, suggest
 from lightning_latents.formats.base import Cells, StoredField, Table
-from lightning_latents.formats.detect import open_joined_table
+from lightning_latents.formats.detect import open_joined_table, open_table
 
 if TYPE_CHECKING:
     from lightning_latents.dataset.join.matching import Match
@@ -126,14 +126,9 @@ class JoinedTable(View):
 
 def join_tables(table: Table, source: Source) -> list[JoinedTable]:
     """The table after each of the source's joins."""
-    if not source.join:
-        return []
-    from lightning_latents.dataset.join.matching import match_rows  # It imports pyarrow, which takes a while.
-
     joined = []
-    for join in cast(Sequence[Join], source.join):
-        other = _open_other(join, source, table)
-        match = match_rows(table, other, join.key, _key_field(table, join.key), _named_columns(join), source)
+    for join in cast(Sequence[Join], source.join or ()):
+        other, match = _open_and_match(join, source, table)
         table = JoinedTable(table, other, match, join)
         joined.append(table)
     return joined
@@ -142,6 +137,25 @@ def join_tables(table: Table, source: Source) -> list[JoinedTable]:
 def beside(source: Source, path: Any) -> Source:
     """A table that belongs to a source, and is reached and cached in the same way."""
     return Source(path, **{name: getattr(source, name) for name in _SHARED_SETTINGS})
+
+
+def _open_and_match(join: Join, source: Source, table: Table) -> tuple[Table, "Match"]:
+    from lightning_latents.dataset.join.matching import match_rows  # It imports pyarrow, which takes a while.
+
+    our_field = _key_field(table, join.key)
+    columns = _named_columns(join)
+    other = _open_other(join, source, table)
+    try:
+        return other, match_rows(table, other, join.key, our_field, columns, source)
+    except LatentsError:
+        # A few files may be fields or rows. If the source stores their names as its keys, they are rows.
+        if our_field is not None and other.layout == "stacked":
+            with suppress(LatentsError):
+                other = open_table(replace(beside(source, join.path), layout="samples"))
+                match = match_rows(table, other, join.key, our_field, columns, source)
+                if match.unmatched < table.rows:
+                    return other, match
+        raise
 
 
 def _key_field(table: Table, key: str | None) -> str | None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import cast
 
 import numpy as np
@@ -229,18 +229,27 @@ class _Matcher:
         raise LatentsError(
             f"The rows of {self._table.label} have keys ({show(wanted)}), so they are not joined by position, and "
             f"{len(found) or 'none'} of the columns of {self._other.label} hold them all. "
+            f"{'' if found else self._describe_nearest(wanted, index)}"
             f"Choose one with Join(key=): {examples(found or self._other.fields, 30)}."
         )
 
     def _columns_that_hold(self, wanted: pa.Array, index: str | None) -> dict[str, Ints]:
         """The other table's columns that hold all these keys, each with the rows in which it does."""
-        found = {}
+        return {name: their_rows for name, their_rows in self._search(wanted, index) if (their_rows >= 0).all()}
+
+    def _describe_nearest(self, wanted: pa.Array, index: str | None) -> str:
+        """A sentence on the column that holds the most keys, if one holds any."""
+        lacking = {name: wanted.filter(their_rows < 0) for name, their_rows in self._search(wanted, index)}
+        nearest = min(lacking, key=lambda name: len(lacking[name]), default=None)
+        if nearest is None or len(lacking[nearest]) == len(wanted):
+            return ""
+        return f"{nearest!r} comes nearest, and lacks {len(lacking[nearest]):,}: {show(lacking[nearest])}. "
+
+    def _search(self, wanted: pa.Array, index: str | None) -> Iterator[tuple[str, Ints]]:
+        """Each column of the other table that may hold keys, and the row of each wanted key in it, or -1."""
         for name, field in self._other.fields.items():
             if can_be_keys(field) and (field.by_default or name == index):
-                their_rows = find_keys(wanted, self._read(self._other, name))
-                if (their_rows >= 0).all():
-                    found[name] = their_rows
-        return found
+                yield name, find_keys(wanted, self._read(self._other, name))
 
     def _read(self, table: Table, name: str | None) -> pa.Array:
         return read_keys(table, name, allow_pickle=self._source.allow_pickle)

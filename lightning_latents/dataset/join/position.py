@@ -92,11 +92,23 @@ class OrderCheck:
         pair = self._differing[name]
         stored = self._other.fields[name]
         are_identifiers = pair.are_identifiers(stored)
-        if pair.is_reordered() or (are_identifiers and not is_joined):
+        if pair.is_reordered() or (are_identifiers and not is_joined) or self._stand_elsewhere(name, pair):
             raise LatentsError(self._disagreement(name, pair))
         if are_identifiers or (can_be_keys(stored) and not is_joined):
             return f"{self._disagreement(name, pair)} Until then they are joined by position."
         return None
+
+    def _stand_elsewhere(self, name: str, pair: _Pair) -> bool:
+        """Whether most of our values are in other rows of theirs. In a small sample, shuffled names hardly meet."""
+        is_sample = len(pair.rows) < self._table.rows
+        if not is_sample or _is_fetched(self._other) or not are_distinct(pair.theirs):
+            return False
+        try:
+            places = find_keys(pair.ours, read_keys(self._other, name))
+        except LatentsError:  # as in `_read`
+            return False
+        moved = np.count_nonzero((places >= 0) & (places != pair.rows))
+        return bool(2 * moved > len(places))
 
     def _weigh_indexes(self) -> str | None:
         our_index = self._our_index()

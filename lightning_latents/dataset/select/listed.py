@@ -106,8 +106,11 @@ def _from_list(entries: Entries, given: list[Any]) -> Ints:
         return entries.from_indices(np.array(list(map(int, given))))
     if kinds <= {int}:
         return entries.from_indices(np.array(given))
+    wrong = [value for value in given if isinstance(value, float) and not value.is_integer()]
+    one_of_each_type = {type(value): value for value in given}.values()
     raise LatentsError(
-        f"{entries.label} must hold only whole numbers, only booleans or only keys, but has {examples(given)}. "
+        f"{entries.label} must hold only whole numbers, only booleans or only keys, but has "
+        f"{examples(wrong or one_of_each_type)}. "
         "In YAML, quote every key."
     )
 

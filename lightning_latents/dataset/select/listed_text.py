@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from lightning_latents.arrays import Ints, Mask
 from lightning_latents.config import Join
 from lightning_latents.dataset.join.joined import beside
-from lightning_latents.dataset.join.keys import as_keys, find_keys, only_counts, read_keys, show
+from lightning_latents.dataset.join.keys import are_distinct, as_keys, find_keys, only_counts, read_keys, show
 from lightning_latents.dataset.join.names import KEY, ROW
 from lightning_latents.dataset.select.entries import Entries
 from lightning_latents.errors import LatentsError, examples, warn
@@ -32,6 +32,8 @@ _LEADING_COMMENTS = re.compile(rb"\A(?:# [^\n,;\t]*\n|\n)+")
 _NUMBERED_KEY = r"(^|[/\\])[0-9]+(\.[A-Za-z0-9]+)?$"
 _FIRST_KEYS = 32
 _LONE_PANDAS_COLUMN = "0"  # what pandas calls a column that has no name
+# Beside a pandas index, a column with such a name is more likely the list than the index is.
+_NAMES_OF_LISTS = {_LONE_PANDAS_COLUMN, "id", "ids", "idx", "index", "indices", "row", "rows", "key", "name", "file"}
 
 _Columns = Mapping[str, pa.Array]
 
@@ -94,10 +96,7 @@ def _from_table(entries: Entries, columns: _Columns, index_names: Sequence[str])
         ((name, column),) = telling.items()
         rows = _from_column(entries, name, column)
         if counting and _may_be_labels(entries, name, column, columns[counting[0]]):
-            warn(
-                f"{entries.label} has a pandas index that counts its rows, and the column {name!r} ({show(column)}), "
-                f"which is read as the list. Name the one that lists the rows {_header_for(entries)}."
-            )
+            _warn_of_choice(entries, name, columns)
         return rows
     name = _choose_column(entries, telling, index_names)
     return _from_column(entries, name, telling[name].fill_null(""))
@@ -116,21 +115,45 @@ def _choose_column(entries: Entries, columns: _Columns, index_names: Sequence[st
         if len(chosen) == 1:
             return chosen[0]
         if len(whole) == 1 and whole[0] not in index_names:
+            _doubt_key_column(entries, whole[0], {name: columns[name] for name in likely})
             return whole[0]
     # Any column of small numbers could pass for indices, so among them only an index is evidence.
     is_evidence = entries.has_keys or any(name in index_names for name in likely)
     masks = [name for name, column in columns.items() if _all_match(column, _BOOLEAN)]
     if likely and is_evidence and not masks and all(columns[name].equals(columns[likely[0]]) for name in likely):
         return likely[0]
+    named = [name for name in columns if name not in index_names]
+    if len(named) == 1 and named[0] in likely and named[0].lower() in _NAMES_OF_LISTS:
+        _warn_of_choice(entries, named[0], columns)
+        return named[0]
 
-    unclear = {name: columns[name] for name in likely or columns}
-    described = ", ".join(f"{name!r} ({show(column)})" for name, column in list(unclear.items())[:8])
+    unclear = {name: columns[name] for name in likely} if len(likely) > 1 else columns
     way_out = f"Name that one {_header_for(entries)}."
     if masks:
         way_out += f" If {masks[0]!r} is a mask, save it alone and in the order of the rows."
     raise LatentsError(
-        f"{entries.label} has several columns, and it is not clear which one lists the rows: {described}. {way_out}"
+        f"{entries.label} has several columns, and it is not clear which one lists the rows: {_describe(unclear)}. "
+        f"{way_out}"
     )
+
+
+def _doubt_key_column(entries: Entries, name: str, likely: _Columns) -> None:
+    """Where keys are numbers, labels can all be keys by chance, while a mistake spoils the column that is meant."""
+    has_rival = any(are_distinct(column) for other, column in likely.items() if other != name)
+    may_be_labels = _all_match(likely[name], _NUMERAL) and not are_distinct(likely[name])
+    if has_rival or may_be_labels:
+        _warn_of_choice(entries, name, likely)
+
+
+def _warn_of_choice(entries: Entries, name: str, columns: _Columns) -> None:
+    warn(
+        f"{entries.label} has several columns, and {name!r} is read as the list, which is a guess: "
+        f"{_describe(columns)}. Name the one that lists the rows {_header_for(entries)}."
+    )
+
+
+def _describe(columns: _Columns) -> str:
+    return ", ".join(f"{name!r} ({show(column)})" for name, column in list(columns.items())[:8])
 
 
 def _share_of_entries(entries: Entries, column: pa.Array) -> float:
@@ -208,6 +231,13 @@ def _from_numerals(entries: Entries, lines: pa.Array, note: str = "") -> Ints:
     if not is_whole.all():
         wrong = lines.take(np.flatnonzero(~is_whole)[:9]).to_pylist()
         raise LatentsError(f"{entries.label} must hold one row index a line, but has {examples(wrong)}.{note}")
+    # A program writes a point in all numbers or in none. A German spreadsheet writes 7 beside 1.000.
+    is_thousand = _matches(lines, r"^[1-9][0-9]{0,2}\.000$")
+    if is_thousand.any() and _matches(lines, "^[0-9]+$").any():
+        raise LatentsError(
+            f"{entries.label} has {show(lines.filter(is_thousand))} among plain whole numbers, so the point may set "
+            "off thousands or decimals. Write each index in digits alone."
+        )
     return entries.from_indices(numbers)
 
 
