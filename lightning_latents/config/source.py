@@ -39,7 +39,7 @@ class Join:
     Args:
         path: A CSV, TSV, JSON Lines or Parquet table, or anything that `Source` opens.
         key: The column that holds each row's key. Without it, rows that have names are matched by name, and others by
-            position.
+            position, unless a column that both sides have speaks against it. `"_row"` joins by position unchecked.
         fields: The columns to take, given as in `Source`. By default all are taken.
     """
 
