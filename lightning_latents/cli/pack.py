@@ -19,8 +19,9 @@ from lightning_latents.config import Field
 from lightning_latents.config.values import plain
 from lightning_latents.dataset.batch.chunk import Chunk
 from lightning_latents.dataset.fields.declared import Fields, options_of, stored_names
+from lightning_latents.dataset.fields.field import ValueType
 from lightning_latents.dataset.fields.reader import SourceReader
-from lightning_latents.dataset.fields.schema import Output, settle_outputs
+from lightning_latents.dataset.fields.schema import settle_outputs
 from lightning_latents.dataset.select.pieces import Pieces
 from lightning_latents.dataset.source import OpenSource, open_source
 from lightning_latents.dataset.views import View
@@ -75,7 +76,7 @@ def _writer(args: argparse.Namespace, provenance: Mapping[str, Any], notes: list
     return LatentWriter(args.output, provenance=provenance, **options)
 
 
-def _copy_rows(reader: SourceReader, outputs: Mapping[str, Output], writer: LatentWriter | LitDataWriter) -> None:
+def _copy_rows(reader: SourceReader, outputs: Mapping[str, ValueType], writer: LatentWriter | LitDataWriter) -> None:
     source = reader.source
     json_fields = [name for name in outputs if _holds_objects(reader, name)]
     pieces = Pieces(source.selection)

@@ -14,7 +14,7 @@ from lightning_latents.config import Source, Sources, as_sources
 from lightning_latents.dataset.batch.chunk import Batch, Chunk, batch_rows
 from lightning_latents.dataset.digests import take_digests
 from lightning_latents.dataset.fields.reader import SourceReader
-from lightning_latents.dataset.fields.schema import FieldSchema, settle_outputs
+from lightning_latents.dataset.fields.schema import FieldSchema, schema_of, settle_outputs
 from lightning_latents.dataset.select.downloads import stored_bytes
 from lightning_latents.dataset.source import OpenSource, open_source
 from lightning_latents.dataset.split.hold_out import record_held_out, split_sources
@@ -61,7 +61,7 @@ class LatentDataset(Dataset[Batch]):
         """Each field's `dtype` and the `shape` of a row."""
         schema: dict[str, FieldSchema] = {}
         for name, output in self._outputs.items():
-            schema |= output.schema(name)
+            schema |= schema_of(name, output)
         return schema
 
     def __len__(self) -> int:

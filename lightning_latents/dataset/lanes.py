@@ -79,7 +79,7 @@ class Lanes:
                 return True
             for name, output in self.outputs.items():
                 is_decoded = any(table.fields[stored].kind == "object" for stored in reader.stored_names(name))
-                if is_decoded or reader.types[name].dtype != output.type.dtype:
+                if is_decoded or reader.types[name].dtype != output.dtype:
                     return True
         return False
 
@@ -142,7 +142,7 @@ class Lanes:
         labels = {lane.bucket for lane in self.recipe.lanes}
         if len(labels) > 1 or not holds_sizes(self.readers[self.recipe.lanes[0].source], name):
             return
-        uneven = [other for other, output in self.outputs.items() if output.type.cast and not output.stacked]
+        uneven = [other for other, output in self.outputs.items() if output.cast and not output.stacked]
         warn_once(
             dataset,
             f"bucket_by={name!r} goes by the shape of that field, which is the same in all rows, and not by the "

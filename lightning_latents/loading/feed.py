@@ -10,6 +10,7 @@ from typing import Any
 
 from lightning_latents.config.values import whole
 from lightning_latents.dataset.dataset import LatentDataset
+from lightning_latents.dataset.fields.schema import schema_of
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.errors import warn
 from lightning_latents.loading.log import logger
@@ -107,7 +108,7 @@ class Feed(ABC):
         facts["batches"] = len(self.whole_plan())
         facts |= self.lanes.facts()
         for name, output in self.lanes.outputs.items():
-            facts |= {f"field {key!r}": schema for key, schema in output.schema(name).items()}
+            facts |= {f"field {key!r}": schema for key, schema in schema_of(name, output).items()}
         return facts
 
     def place_facts(self) -> dict[str, object]:

@@ -14,7 +14,7 @@ from lightning_latents.dataset.batch.tensors import as_tensor, raw_bytes, torch_
 from lightning_latents.dataset.fields.declared import options_of
 from lightning_latents.dataset.fields.field import ColumnStack, FieldReader, Values, ValueType, field_reader
 from lightning_latents.dataset.fields.reader import SourceReader
-from lightning_latents.dataset.fields.schema import Output, settle_outputs
+from lightning_latents.dataset.fields.schema import settle_outputs
 from lightning_latents.dataset.source import OpenSource
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError
@@ -38,7 +38,7 @@ class RowChecker:
         self._saw = saw
         self._allow_nonfinite = allow_nonfinite
         self._batch_reader: SourceReader | None = None
-        self._outputs: dict[str, Output] = {}
+        self._outputs: dict[str, ValueType] = {}
         # Why no batch can be made: a wrong declaration, or a bad row among those that show the shapes.
         self.batch_error: LatentsError | None = None
         try:

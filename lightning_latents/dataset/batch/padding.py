@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 import numpy.typing as npt
@@ -21,7 +22,7 @@ Describe = Callable[[int], str]  # names the row at a place in the batch
 
 
 def pad_rows(name: str, rows: Sequence[torch.Tensor], pad: Pad, describe: Describe) -> dict[str, torch.Tensor]:
-    """For rows that a transform returned."""
+    """Pad rows that are tensors already, as a transform returns them."""
     dtype = rows[0].dtype
     return pad_cells(name, to_cells([row.to(dtype) for row in rows]), dtype, dtype, pad, describe)
 
@@ -29,44 +30,55 @@ def pad_rows(name: str, rows: Sequence[torch.Tensor], pad: Pad, describe: Descri
 def pad_cells(
     name: str, cells: Cells, dtype: torch.dtype, cast: torch.dtype, pad: Pad, describe: Describe
 ) -> dict[str, torch.Tensor]:
-    """`cells` hold `dtype`. The pad value is one of `cast`, so tokens stored as uint16 can be padded with -100."""
+    """The padded field and its mask, by their names in a batch.
+
+    `cells` hold `dtype`. The pad value is one of `cast`, so tokens stored as uint16 can be padded with -100.
+    """
     assert cells.shapes is not None
     shape, axis = _common_shape(name, cells.shapes, pad, describe)
     lengths = cells.shapes[:, axis]
     longest = int(lengths.max())
-    shape[axis] = length = longest if pad.length == "longest" else pad.length
+    length = longest if pad.length == "longest" else pad.length
+    shape[axis] = length
     if longest > length and not pad.truncate:
         raise LatentsError(
             f"Field {name!r} of {describe(int(lengths.argmax()))} has length {longest}, over the padded length "
             f"{length}. Pad to more, or set Pad({length}, truncate=True)."
         )
     kept = np.minimum(lengths, length)
-    mask = (np.arange(length) if pad.side == "right" else np.arange(length - 1, -1, -1)) < kept[:, None]
+    is_left = pad.side == "left"
+    steps = np.arange(length - 1, -1, -1) if is_left else np.arange(length)
+    mask = steps < kept[:, None]
 
     # A row is `runs` runs, one for each element of the axes before the padded one, and a run is a number of steps.
-    runs, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    runs = math.prod(shape[:axis])
+    step_elements = math.prod(shape[axis + 1 :])
     padded = torch.empty((len(kept), *shape), dtype=cast)
     if padded.numel():
-        step, owner = inner * dtype.itemsize, np.repeat(np.arange(len(kept)), runs)
+        step = step_elements * dtype.itemsize
+        owner = np.repeat(np.arange(len(kept)), runs)
         starts = np.tile(np.arange(runs), len(kept)) * lengths[owner] * step
         spans = cells.spans[owner].narrow(starts, kept[owner] * step)
         gather = _gather_steps if step >= _LARGE_STEP_BYTES else _gather_runs
-        padded = as_tensor(gather(spans, step, length, pad.side == "left"), dtype, padded.shape).to(cast)
-        _fill(padded, (len(kept), runs, length), ~mask[:, None, :], pad_value(name, pad, cast).repeat(inner))
+        gathered = gather(spans, step, length, is_left)
+        padded = as_tensor(gathered, dtype, padded.shape).to(cast)
+        filling = pad_value(name, pad, cast).repeat(step_elements)
+        _fill(padded, (len(kept), runs, length), ~mask[:, None, :], filling)
     return {name: padded, f"{name}_mask": torch.from_numpy(mask)}
 
 
 def pad_value(name: str, pad: Pad, dtype: torch.dtype) -> torch.Tensor:
-    """torch would wrap -1 round in an unsigned type, and cut 0.5 to 0 in a whole one."""
-    try:
+    """The value as a tensor of one element. Unchecked, torch would wrap -1 in an unsigned type and cut 0.5 to 0."""
+    with suppress(RuntimeError, OverflowError):
         if dtype.is_floating_point:
             # By conversion, since torch 2.4 cannot fill float8.
-            if not torch.finfo(dtype).max < abs(pad.value) < math.inf:
-                return torch.tensor([float(pad.value)], dtype=torch.float64).to(dtype)
-        elif (value := torch.full((1,), pad.value, dtype=dtype)).item() == pad.value or dtype.is_complex:
+            value = torch.tensor([float(pad.value)], dtype=torch.float64).to(dtype)
+            fits = not torch.finfo(dtype).max < abs(pad.value) < math.inf
+        else:
+            value = torch.full((1,), pad.value, dtype=dtype)
+            fits = value.item() == pad.value or dtype.is_complex
+        if fits:
             return value
-    except (RuntimeError, OverflowError):
-        pass
     raise LatentsError(
         f"Field {name!r} is {dtype}, which cannot hold the pad value {pad.value}. Change the value, or add cast=."
     )
@@ -75,7 +87,7 @@ def pad_value(name: str, pad: Pad, dtype: torch.dtype) -> torch.Tensor:
 def _common_shape(name: str, shapes: Ints, pad: Pad, describe: Describe) -> tuple[list[int], int]:
     """The first row's shape, and the padded axis counted from the front."""
     first = shape_of(shapes[0])
-    axis = pad.axis + len(first) * (pad.axis < 0)
+    axis = pad.axis + len(first) if pad.axis < 0 else pad.axis
     if not 0 <= axis < len(first):
         raise LatentsError(f"Field {name!r} has shape {first} in {describe(0)}, so no axis {pad.axis} to pad.")
     differs = shapes != shapes[0]
@@ -92,7 +104,8 @@ def _common_shape(name: str, shapes: Ints, pad: Pad, describe: Describe) -> tupl
 def _gather_steps(runs: Spans, step: int, length: int, is_left: bool) -> Bytes:
     """One copy, straight to the place of each step. Where the padding goes, the bytes are arbitrary."""
     counts = runs.sizes[:, None] // step
-    numbers = np.arange(length) - (length - counts) * is_left
+    first_places = length - counts if is_left else np.zeros_like(counts)
+    numbers = np.arange(length) - first_places
     places = np.flatnonzero((numbers >= 0) & (numbers < counts))
     real = runs[places // length].narrow(numbers.reshape(-1)[places] * step, step)
     blank = Spans.within(bytes(step), np.zeros(1, np.int64), step)
@@ -104,11 +117,14 @@ def _gather_runs(runs: Spans, step: int, length: int, is_left: bool) -> Bytes:
     buffer, starts = runs.gather_uneven()
     size = step * length
     margin = np.zeros(size, np.uint8)
-    windows = Spans.within(np.concatenate([margin, buffer, margin]), starts + (runs.sizes if is_left else size), size)
-    return windows.gather(size)
+    with_margins = np.concatenate([margin, buffer, margin])
+    # On the left a window ends where its run does, and on the right it starts where its run does.
+    window_starts = starts + runs.sizes if is_left else starts + size
+    return Spans.within(with_margins, window_starts, size).gather(size)
 
 
 def _fill(padded: torch.Tensor, steps: tuple[int, int, int], where: npt.NDArray[np.bool_], step: torch.Tensor) -> None:
     """Through NumPy, as torch cannot fill float8 or its wider unsigned types by a mask."""
     kind = f"u{step.nbytes}" if step.nbytes in (1, 2, 4, 8) else f"V{step.nbytes}"
-    np.copyto(raw_bytes(padded).view(kind).reshape(steps), raw_bytes(step).view(kind), where=where)
+    target = raw_bytes(padded).view(kind).reshape(steps)
+    np.copyto(target, raw_bytes(step).view(kind), where=where)

@@ -1,4 +1,4 @@
-"""Between raw bytes and tensors."""
+"""Convert between raw bytes and tensors."""
 
 from collections.abc import Sequence
 
@@ -26,9 +26,9 @@ def as_tensor(raw: Bytes | torch.Tensor, dtype: torch.dtype, shape: Sequence[int
         return raw.view(dtype).view(tuple(shape))
     if not raw.size:
         return torch.empty(tuple(shape), dtype=dtype)
-    if (same := _IN_NUMPY.get(dtype)) is not None:
+    if dtype in _IN_NUMPY:
         # Each torch operation lets go of the GIL, and beside a busy thread it takes milliseconds to get it back.
-        return torch.from_numpy(np.ndarray(shape, same, raw))
+        return torch.from_numpy(np.ndarray(shape, _IN_NUMPY[dtype], raw))
     return torch.frombuffer(raw, dtype=dtype).view(tuple(shape))
 
 
@@ -41,6 +41,7 @@ def raw_bytes(tensor: torch.Tensor) -> Bytes:
 
 
 def shape_of(line: Ints) -> tuple[int, ...]:
+    """One line of `Cells.shapes`, without the -1s that fill it up."""
     return tuple(size for size in line.tolist() if size >= 0)
 
 
@@ -55,12 +56,13 @@ def to_tensors(cells: Cells, dtype: torch.dtype) -> list[torch.Tensor]:
     buffer, starts = cells.spans.gather_uneven()
     shapes = cells.shapes.tolist() if (cells.shapes >= 0).all() else list(map(shape_of, cells.shapes))
     counts = (cells.spans.sizes // dtype.itemsize).tolist()
-    return [
-        torch.frombuffer(buffer, dtype=dtype, count=count, offset=start).view(shape)
-        if count
-        else torch.empty(shape, dtype=dtype)
-        for start, count, shape in zip(starts.tolist(), counts, shapes, strict=True)
-    ]
+    tensors = []
+    for start, count, shape in zip(starts.tolist(), counts, shapes, strict=True):
+        if count:
+            tensors.append(torch.frombuffer(buffer, dtype=dtype, count=count, offset=start).view(shape))
+        else:
+            tensors.append(torch.empty(shape, dtype=dtype))
+    return tensors
 
 
 def convert_cells(cells: Cells, dtype: torch.dtype, cast: torch.dtype) -> Cells:
@@ -68,8 +70,10 @@ def convert_cells(cells: Cells, dtype: torch.dtype, cast: torch.dtype) -> Cells:
     if cast is dtype:
         return cells
     buffer, starts = cells.spans.gather_uneven()
-    converted = raw_bytes(as_tensor(buffer, dtype, (len(buffer) // dtype.itemsize,)).to(cast))
-    starts, sizes = (values // dtype.itemsize * cast.itemsize for values in (starts, cells.spans.sizes))
+    elements = as_tensor(buffer, dtype, (len(buffer) // dtype.itemsize,))
+    converted = raw_bytes(elements.to(cast))
+    starts = starts // dtype.itemsize * cast.itemsize
+    sizes = cells.spans.sizes // dtype.itemsize * cast.itemsize
     return Cells(Spans.within(converted, starts, sizes), cells.shapes)
 
 

@@ -1,7 +1,8 @@
 """Settle a source's output fields, from `Source.fields` and from what its joins declare."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 from lightning_latents.config import Choice, Field, Source
@@ -17,18 +18,24 @@ def options_of(field: Field | Choice) -> Sequence[Field]:
     return [field] if isinstance(field, Field) else cast(Sequence[Field], field.options)
 
 
+def all_options(fields: Fields) -> list[Field]:
+    return [option for field in fields.values() for option in options_of(field)]
+
+
 def names_of(field: Field) -> tuple[str, ...]:
     """The stored names of a settled field."""
     return field.name if isinstance(field.name, tuple) else (str(field.name),)
 
 
 def stored_names(fields: Fields) -> list[str]:
-    names = (name for field in fields.values() for option in options_of(field) for name in names_of(option))
+    names = (name for option in all_options(fields) for name in names_of(option))
     return list(dict.fromkeys(names))
 
 
 def map_options(field: Field | Choice, change: Callable[[Field], Field]) -> Field | Choice:
-    return change(field) if isinstance(field, Field) else replace(field, options=list(map(change, options_of(field))))
+    if isinstance(field, Field):
+        return change(field)
+    return replace(field, options=list(map(change, options_of(field))))
 
 
 def rename_stored(output: str, field: Field | Choice, rename: Callable[[str], str]) -> Field | Choice:
@@ -42,35 +49,45 @@ def rename_stored(output: str, field: Field | Choice, rename: Callable[[str], st
     return map_options(field, change)
 
 
-def settle_fields(source: Source, label: str, table: Table, declared: Mapping[str, Field | Choice]) -> Fields:
-    """Output name -> `Field` or `Choice`, in the table's own names. Empty if nothing can be read safely."""
-    wanted = cast(Fields | None, source.fields)
-    if wanted is None:
-        defaults = [name for name, field in table.fields.items() if field.by_default]
-        wanted = {
-            name: Field()
-            for name in [*defaults, *declared]
-            if source.allow_pickle or name not in table.fields or not table.fields[name].pickled
-        }
+def settle_fields(source: Source, label: str, table: Table, declared: Fields) -> Fields:
+    """Each output's `Field` or `Choice`, in the table's own names. Empty if nothing is read by default.
+
+    `declared` holds what the source's joins make of their columns.
+    """
 
     def check(name: str) -> str:
-        if name not in table.fields and name not in declared:
-            known = [*(name for name in table.fields if name.partition("[")[0] not in declared), *declared]
-            raise LatentsError(f"Source {label!r} has no field {name!r}. {suggest(name, known)}")
-        return name
+        if name in table.fields or name in declared:
+            return name
+        # The columns that a join stacks or chooses among have inner names, such as `target[energy]`.
+        known = [stored for stored in table.fields if stored.partition("[")[0] not in declared]
+        raise LatentsError(f"Source {label!r} has no field {name!r}. {suggest(name, [*known, *declared])}")
 
-    def on_top_of_join(field: Field) -> Field:
-        below = declared.get(field.name) if isinstance(field.name, str) else None
-        if isinstance(below, Choice):
-            raise LatentsError(
-                f"{field.name!r} is a Choice of a join of {label!r}. Give its settings in Join(fields=)."
-            )
-        given = {name: value for name in _SETTINGS if (value := getattr(field, name)) not in (None, False)}
-        return field if below is None else replace(below, **given)
-
+    wanted = cast(Fields | None, source.fields)
+    if wanted is None:
+        wanted = _default_fields(table, declared, source.allow_pickle)
     settled: Fields = {}
-    for output, field in wanted.items():
-        field = rename_stored(output, field, check)
-        is_plain = isinstance(field, Field) and field == Field(field.name) and field.name in declared
-        settled[output] = declared[str(options_of(field)[0].name)] if is_plain else map_options(field, on_top_of_join)
+    for output, given in wanted.items():
+        field = rename_stored(output, given, check)
+        if isinstance(field, Field) and field == Field(field.name) and field.name in declared:
+            settled[output] = declared[str(field.name)]
+        else:
+            settled[output] = map_options(field, partial(_on_top_of_join, declared, label))
     return settled
+
+
+def _default_fields(table: Table, declared: Fields, allow_pickle: bool) -> Fields:
+    defaults = [name for name, field in table.fields.items() if field.by_default]
+    barred = set() if allow_pickle else {name for name, field in table.fields.items() if field.pickled}
+    return {name: Field() for name in [*defaults, *declared] if name not in barred}
+
+
+def _on_top_of_join(declared: Fields, label: str, field: Field) -> Field:
+    """The field that a join declares, if there is one, with the settings that the source gives it besides."""
+    below = declared.get(field.name) if isinstance(field.name, str) else None
+    if below is None:
+        return field
+    if isinstance(below, Choice):
+        raise LatentsError(f"{field.name!r} is a Choice of a join of {label!r}. Give its settings in Join(fields=).")
+    settings = {name: getattr(field, name) for name in _SETTINGS}
+    given = {name: value for name, value in settings.items() if value not in (None, False)}
+    return replace(below, **given)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lightning_latents.arrays import Ints
-from lightning_latents.config import Field
+from lightning_latents.config import Field, Pad
 from lightning_latents.dataset.batch.tensors import as_tensor, convert_cells, raw_bytes, to_cells, torch_dtype
 from lightning_latents.dataset.batch.texts import Texts
 from lightning_latents.dataset.fields.missing import advise_on_missing, describe_missing, where_setting
@@ -27,9 +27,21 @@ Values = Cells | np.ndarray[Any, np.dtype[np.object_]]
 
 @dataclass(frozen=True)
 class ValueType:
+    """The type of an output field, as `StoredField` is that of a stored one.
+
+    A reader knows the first three entries. The others are the field's form in a batch, which `settle_outputs` adds
+    once it has seen all sources.
+    """
+
     kind: Literal["array", "text", "bytes", "object"]
     dtype: str | None = None  # of the bytes in `Cells`
     cast: str | None = None  # of the batch
+
+    shape: tuple[int | None, ...] | None = None  # before padding; None for values that are not arrays of one rank
+    pad: Pad | None = None
+    stacked: bool = False  # all rows of a batch have one shape
+    declared_uneven: bool = False
+    row_bytes: int = 0  # the most that a sampled row has
 
     def __str__(self) -> str:
         return self.cast or self.kind

@@ -1,15 +1,15 @@
 """The form of each field in a batch. It is settled once, at opening, so it never depends on the luck of a batch."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Pad
 from lightning_latents.dataset.batch.padding import pad_value
-from lightning_latents.dataset.batch.tensors import element_counts, shape_of, torch_dtype
+from lightning_latents.dataset.batch.tensors import shape_of, torch_dtype
 from lightning_latents.dataset.fields.field import ValueType, merge_types
 from lightning_latents.dataset.fields.reader import SourceReader, in_runs
 from lightning_latents.dtypes import ITEM_SIZES
@@ -19,38 +19,39 @@ from lightning_latents.storage.remote.ranges import is_probe, takes_requests
 
 METADATA_FIELDS = ("_source", "_row", "_seed", "_valid")
 
+_PYTHON_TYPES = {"text": str, "bytes": bytes, "object": object}
+
+_Shape = tuple[int, ...]
+_CommonShape = tuple[int | None, ...]  # with None where rows differ
+_BucketSample = Sequence[tuple[int, Ints]]  # the numbers of sources, each with some of its rows
+
 
 @dataclass(frozen=True)
 class FieldSchema:
-    """`dtype` is a torch dtype, or `str`, `bytes` or `object`. `shape` is a row's, with None where rows differ."""
+    """A field as `LatentDataset.schema` shows it.
+
+    `dtype` is a torch dtype, or `str`, `bytes` or `object`. `shape` is a row's, with None where rows differ.
+    """
 
     dtype: torch.dtype | type
     shape: tuple[int | None, ...] | None
 
 
-@dataclass(frozen=True)
-class Output:
-    type: ValueType
-    shape: tuple[int | None, ...] | None = None  # before padding; None for values that are not arrays of one rank
-    pad: Pad | None = None
-    stacked: bool = False  # all rows of a batch have one shape
-    declared_uneven: bool = False
-    row_bytes: int = 64
-
-    def schema(self, name: str) -> dict[str, FieldSchema]:
-        if self.type.cast is None:
-            return {name: FieldSchema({"text": str, "bytes": bytes}.get(self.type.kind, object), None)}
-        if self.pad is None or self.shape is None:
-            return {name: FieldSchema(torch_dtype(self.type.cast), self.shape)}
-        shape = list(self.shape)
-        shape[self.pad.axis] = length = None if self.pad.length == "longest" else self.pad.length
-        return {
-            name: FieldSchema(torch_dtype(self.type.cast), tuple(shape)),
-            f"{name}_mask": FieldSchema(torch.bool, (length,)),
-        }
+def schema_of(name: str, output: ValueType) -> dict[str, FieldSchema]:
+    """What an output field puts in a batch: itself and, if it is padded, its mask."""
+    if output.cast is None:
+        return {name: FieldSchema(_PYTHON_TYPES[output.kind], None)}
+    dtype = torch_dtype(output.cast)
+    if output.pad is None or output.shape is None:
+        return {name: FieldSchema(dtype, output.shape)}
+    length = None if output.pad.length == "longest" else output.pad.length
+    shape = list(output.shape)
+    shape[output.pad.axis] = length
+    return {name: FieldSchema(dtype, tuple(shape)), f"{name}_mask": FieldSchema(torch.bool, (length,))}
 
 
-def settle_outputs(readers: Sequence[SourceReader]) -> dict[str, Output]:
+def settle_outputs(readers: Sequence[SourceReader]) -> dict[str, ValueType]:
+    """The one type of each output field in all these sources, with its form in a batch."""
     first = readers[0]
     for reader in readers[1:]:
         if reader.types.keys() != first.types.keys():
@@ -66,68 +67,93 @@ def settle_outputs(readers: Sequence[SourceReader]) -> dict[str, Output]:
 
 
 def stack_within_buckets(
-    outputs: Mapping[str, Output], readers: Sequence[SourceReader], samples: Sequence[Sequence[tuple[int, Ints]]]
-) -> dict[str, Output]:
-    """Uneven fields become tensors where no bucket's sample (source numbers with rows) holds two shapes."""
+    outputs: Mapping[str, ValueType], readers: Sequence[SourceReader], samples: Sequence[_BucketSample]
+) -> dict[str, ValueType]:
+    """An uneven field becomes a tensor if the sample of each bucket has only one shape of it."""
 
-    def is_even(name: str) -> bool:
-        return all(
-            len({shape for source, rows in sample for shape in _shapes(readers[source], name, rows)}) == 1
-            for sample in samples
-        )
+    def has_one_shape(name: str, sample: _BucketSample) -> bool:
+        shapes = {shape for source, rows in sample for shape in _shapes(readers[source], name, rows)}
+        return len(shapes) == 1
 
-    return {
-        name: replace(output, stacked=True)
-        if output.type.cast and not (output.stacked or output.pad or output.declared_uneven) and is_even(name)
-        else output
-        for name, output in outputs.items()
-    }
-
-
-def _shapes(reader: SourceReader, name: str, rows: Ints) -> Iterator[tuple[int, ...]]:
-    # Each run would wait for its own requests, and probed rows are all kept anyway.
-    files = reader.source.table.files.files
-    at_once = is_probe(len(rows)) and len(files) > 0 and takes_requests(files[0])
-    for cells in (cells for run in ([rows] if at_once else in_runs(rows)) for cells in reader.variants(name, run)):
-        assert isinstance(cells, Cells)
-        assert cells.shapes is not None
-        yield from map(shape_of, cells.shapes)
+    settled = dict(outputs)
+    for name, output in outputs.items():
+        if output.cast is None or output.stacked or output.pad or output.declared_uneven:
+            continue
+        if all(has_one_shape(name, sample) for sample in samples):
+            settled[name] = replace(output, stacked=True)
+    return settled
 
 
-def _settle(name: str, readers: Sequence[SourceReader]) -> Output:
-    labels = [f"source {number} ({reader.source.name!r})" for number, reader in enumerate(readers)]
-    value_type = merge_types(name, {label: reader.types[name] for label, reader in zip(labels, readers, strict=True)})
-    if value_type.dtype is None:
-        sizes = [reader.source.table.locate(reader.sample[:1], reader.stored_names(name)) for reader in readers]
-        return Output(
-            value_type, row_bytes=max(int(cells.spans.sizes[0]) for found in sizes for cells in found.values())
-        )
+def _settle(name: str, readers: Sequence[SourceReader]) -> ValueType:
+    types = {f"source {number} ({reader.source.name!r})": reader.types[name] for number, reader in enumerate(readers)}
+    merged = merge_types(name, types)
+    if merged.dtype is None:
+        return replace(merged, row_bytes=max(_size_of_first_row(reader, name) for reader in readers))
 
+    pad = _common_pad(name, readers)
+    declared_uneven = any(name in reader.declared_uneven for reader in readers)
+    shapes = sorted({shape for reader in readers for shape in _shapes(reader, name, reader.sample)})
+    shape = _common_shape(shapes)
+    if pad:
+        shape = _with_free_axis(name, shapes, pad.axis)
+        pad_value(name, pad, torch_dtype(str(merged.cast)))  # A value that the dtype cannot hold is refused now.
+    elif declared_uneven and shape and None not in shape:
+        shape = (None,) * len(shape)
+    return replace(
+        merged,
+        shape=shape,
+        pad=pad,
+        stacked=len(shapes) == 1 and not pad and not declared_uneven,
+        declared_uneven=declared_uneven,
+        row_bytes=max(map(math.prod, shapes)) * ITEM_SIZES[merged.dtype],
+    )
+
+
+def _size_of_first_row(reader: SourceReader, name: str) -> int:
+    located = reader.source.table.locate(reader.sample[:1], reader.stored_names(name))
+    return max(int(cells.spans.sizes[0]) for cells in located.values())
+
+
+def _common_pad(name: str, readers: Sequence[SourceReader]) -> Pad | None:
     pads = {pad for reader in readers for pad in reader.pads[name]}
     if len(pads) > 1:
         raise LatentsError(
             f"Field {name!r} is padded in different ways ({examples(pads)}). Give it one pad everywhere."
         )
-    pad, declared_uneven = pads.pop(), any(name in reader.declared_uneven for reader in readers)
-    shapes = sorted({shape for reader in readers for shape in _shapes(reader, name, reader.sample)})
-    row_bytes = (
-        max(int(element_counts(np.array([shape], np.int64))[0]) for shape in shapes) * ITEM_SIZES[value_type.dtype]
-    )
+    return pads.pop()
 
-    common: list[int | None] | None = None
-    if len(set(map(len, shapes))) == 1:
-        common = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True)]
-    if pad:
-        if common is None or not -len(common) <= pad.axis < len(common):
-            raise LatentsError(f"Field {name!r} has the shapes {examples(shapes)}, so no axis {pad.axis} to pad.")
-        pad_value(name, pad, torch_dtype(str(value_type.cast)))
-        common[pad.axis] = None
-        if common.count(None) > 1:
-            raise LatentsError(
-                f"Field {name!r} has the shapes {examples(shapes)}, which differ beyond the padded axis {pad.axis}. "
-                "Pad another axis, or use bucket_by."
-            )
-    elif declared_uneven and common and None not in common:
-        common = [None] * len(common)
-    stacked = len(shapes) == 1 and not pad and not declared_uneven
-    return Output(value_type, None if common is None else tuple(common), pad, stacked, declared_uneven, row_bytes)
+
+def _shapes(reader: SourceReader, name: str, rows: Ints) -> Iterator[_Shape]:
+    """The shape of each variant of each of these rows."""
+    # Each run would wait for its own requests, and probed rows are all kept anyway.
+    files = reader.source.table.files.files
+    at_once = is_probe(len(rows)) and len(files) > 0 and takes_requests(files[0])
+    runs = [rows] if at_once else in_runs(rows)
+    for run in runs:
+        for cells in reader.variants(name, run):
+            assert isinstance(cells, Cells)
+            assert cells.shapes is not None
+            yield from map(shape_of, cells.shapes)
+
+
+def _common_shape(shapes: Sequence[_Shape]) -> _CommonShape | None:
+    """None if the shapes differ in their number of axes."""
+    if len(set(map(len, shapes))) > 1:
+        return None
+    axes = zip(*shapes, strict=True)
+    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in axes)
+
+
+def _with_free_axis(name: str, shapes: Sequence[_Shape], axis: int) -> _CommonShape:
+    """The common shape of rows that are padded along an axis, and so may differ in that one alone."""
+    common = _common_shape(shapes)
+    if common is None or not -len(common) <= axis < len(common):
+        raise LatentsError(f"Field {name!r} has the shapes {examples(shapes)}, so no axis {axis} to pad.")
+    sizes = list(common)
+    sizes[axis] = None
+    if sizes.count(None) > 1:
+        raise LatentsError(
+            f"Field {name!r} has the shapes {examples(shapes)}, which differ beyond the padded axis {axis}. "
+            "Pad another axis, or use bucket_by."
+        )
+    return tuple(sizes)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_latents.dataset.fields.schema import Output
+from lightning_latents.dataset.fields.field import ValueType
 from lightning_latents.errors import LatentsError
 from lightning_latents.loading.options import Function
 
@@ -27,7 +27,7 @@ def names_argument(function: Function, name: str) -> bool:
 class BatchFunctions:
     """Functions of a whole batch. A module is put in training or evaluation mode; others get `training=` if named."""
 
-    def __init__(self, functions: Sequence[Function], training: bool, outputs: Mapping[str, Output]) -> None:
+    def __init__(self, functions: Sequence[Function], training: bool, outputs: Mapping[str, ValueType]) -> None:
         self._training = training
         # `DropCondition` pads a short null as its field is padded.
         pads = {name: output.pad for name, output in outputs.items() if output.pad}

@@ -71,7 +71,7 @@ class RowTransform:
         """The parts of the transform's result that stay lists in a batch, because their shapes differ."""
         outputs = self._lanes.outputs
         declared: set[Path] = {(name,) for name, output in outputs.items() if output.declared_uneven}
-        uneven = [name for name, output in outputs.items() if output.type.cast and not output.stacked]
+        uneven = [name for name, output in outputs.items() if output.cast and not output.stacked]
         if not uneven:
             return declared
         with generators_restored():
