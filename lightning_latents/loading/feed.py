@@ -17,7 +17,7 @@ from lightning_latents.loading.log import logger
 from lightning_latents.loading.options import Function, Options
 from lightning_latents.loading.pipeline import Pipeline
 from lightning_latents.loading.place import LoaderPlace, Place, Placement, TrainerPlace
-from lightning_latents.loading.ranks import agreement, find_rank
+from lightning_latents.loading.ranks import agreement, find_rank, find_ranks_per_node
 from lightning_latents.order.cursor import Cursor
 from lightning_latents.order.evaluation import EvaluationPlan
 from lightning_latents.order.plan import Plan
@@ -127,8 +127,14 @@ class Feed(ABC):
                 "row(s) are repeated to keep the ranks in step. With metadata=True, `_valid` is false for them."
             )
         epoch_rows = len(self.whole_plan()) * plan.layout.batch_size
-        device = self.placement.device
-        return self._pipeline.run(plan, batches, device=device, epoch_rows=epoch_rows, worker_init_fn=worker_init_fn)
+        return self._pipeline.run(
+            plan,
+            batches,
+            device=self.placement.device,
+            ranks_per_node=self.placement.ranks_per_node or find_ranks_per_node(plan.layout.world_size),
+            epoch_rows=epoch_rows,
+            worker_init_fn=worker_init_fn,
+        )
 
 
 class EvaluationFeed(Feed):

@@ -13,7 +13,7 @@ from lightning_latents.loading.delivery import Delivery
 from lightning_latents.loading.locating import Located, Locator
 from lightning_latents.loading.memory import PinnedMemory, Recycler, needs_recycler, raise_malloc_threshold
 from lightning_latents.loading.options import Function, Options
-from lightning_latents.loading.shard_adapter import CachedShards, ShardPrefetcher
+from lightning_latents.loading.shards import CachedShards, ShardPrefetcher
 from lightning_latents.loading.threads import Copied, Threads
 from lightning_latents.loading.user_code.finisher import Finished, Finisher
 from lightning_latents.loading.workers.pool import Workers
@@ -59,11 +59,12 @@ class Pipeline:
         batches: range,
         *,
         device: torch.device | None,
+        ranks_per_node: int,
         epoch_rows: int,
         worker_init_fn: Function | None,
     ) -> Generator[Any, None, None]:
         """Yield these batches of the plan. `epoch_rows` is about how many rows this rank reads in a whole epoch."""
-        prefetcher = ShardPrefetcher(self._cached_shards, plan, batches)
+        prefetcher = ShardPrefetcher(self._cached_shards, plan, batches, ranks_per_node)
         deliver = Delivery(self._lanes, self._options, self._training, device, epoch_rows)
         pinned = PinnedMemory(device) if deliver.pins else None
         if self._options.num_workers:
@@ -71,13 +72,16 @@ class Pipeline:
         else:
             finished = self._in_threads(plan, batches, prefetcher, pinned)
 
-        # The prefetcher stops first, since a thread may be waiting for it.
-        with closing(finished), prefetcher:
-            for number in batches[:-1]:
+        # The leases end last, when nothing reads any more.
+        with prefetcher, closing(finished):
+            try:
+                for number in batches[:-1]:
+                    batch = deliver(next(finished))
+                    prefetcher.release(number)
+                    yield batch
                 batch = deliver(next(finished))
-                prefetcher.release(number)
-                yield batch
-            batch = deliver(next(finished))
+            finally:
+                prefetcher.stop()  # a thread may be waiting for it
         # Lightning never asks for a batch beyond the last, so everything has ended before that is handed out.
         deliver.report_skips()
         yield batch
@@ -121,7 +125,9 @@ class Pipeline:
         else:
             raise_malloc_threshold(batch_bytes)
 
-        opening = self._opening if self._opening.fits(plan, batches) else _Opening()
+        # Between runs the cache may have taken the opening's shards back.
+        is_usable = self._opening.fits(plan, batches) and prefetcher.has_all
+        opening = self._opening if is_usable else _Opening()
         self._opening = _Opening()
         chunks = self._locate(plan, batches, prefetcher, opening.located, next_opening)
         return Threads(chunks, opening.copied, allocate, self._options.batches_ahead, self._options.timeout)
@@ -131,7 +137,7 @@ class Pipeline:
     ) -> Generator[Located, None, None]:
         """Locate the batches, chunk by chunk, and then the next epoch's opening. The first chunk may be given."""
         for files in self._lanes.file_sets():
-            files.check_some(_FILES_CHECKED_BETWEEN_EPOCHS)
+            files.check_anew(_FILES_CHECKED_BETWEEN_EPOCHS)
 
         longest = 0
         if located is not None:

@@ -21,6 +21,7 @@ class Placement:
     accumulate: int = 1
     ranks: tuple[int, int] | None = None  # the rank and the world size; by default they are looked up at each use
     device: torch.device | None = None
+    ranks_per_node: int | None = None  # these share a cache; by default the launcher is asked
 
 
 class Place(ABC):

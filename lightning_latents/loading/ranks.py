@@ -25,6 +25,17 @@ def find_rank() -> tuple[int, int]:
     return 0, 1
 
 
+def find_ranks_per_node(world_size: int) -> int:
+    """How many ranks share this node, as far as the launcher tells."""
+    announced = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE")
+    if announced:
+        return int(announced)
+    # Lightning's own launcher announces no count, but on a single node its ranks meet at this address.
+    if "NODE_RANK" in os.environ and os.environ.get("MASTER_ADDR") == "127.0.0.1":
+        return world_size
+    return 1
+
+
 def given_ranks(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
     """The `rank` and `world_size` arguments, checked. None if neither was given."""
     if rank is None and world_size is None:

@@ -1,5 +1,6 @@
 """All of `LatentDataModule` but its base class, so that both of Lightning's import names share it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from multiprocessing.context import BaseContext
@@ -248,7 +249,9 @@ class LatentData:
         # Without device transforms, the Trainer moves the batch itself.
         device = trainer.strategy.root_device if self._options.device_transforms else None
         ranks = sharding["rank"], sharding["num_replicas"]
-        return Placement(batching, trainer.accumulate_grad_batches, ranks, device)
+        # Under tensor parallelism, several devices are one rank to the data.
+        ranks_per_node = min(trainer.num_devices, math.ceil(sharding["num_replicas"] / trainer.num_nodes))
+        return Placement(batching, trainer.accumulate_grad_batches, ranks, device, ranks_per_node)
 
     def _batching(self, split: str) -> Batching:
         if split != "train" and self._eval_batch_size:

@@ -30,6 +30,7 @@ from lightning_latents.formats.latents.manifest import (
     parse_shard,
 )
 from lightning_latents.formats.latents.table import is_own_file
+from lightning_latents.storage.files.atomic import atomic_write
 from lightning_latents.storage.files.base import is_hidden
 from lightning_latents.writing.lock import FolderLock
 
@@ -233,16 +234,8 @@ class OutputFolder:
                 (self.path / name).unlink()
 
     def _put(self, path: Path, pieces: Iterable[Any], *, sync: bool = True) -> None:
-        partial = self._progress / f"{path.name}.partial"
-        try:
-            with partial.open("wb") as stream:
-                stream.writelines(pieces)
-                if sync:
-                    stream.flush()
-                    os.fsync(stream.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with atomic_write(path, self._progress / f"{path.name}.partial", sync=sync) as stream:
+            stream.writelines(pieces)
 
     def _sync(self) -> None:
         """Make the renames durable, where the file system can sync a folder."""

@@ -30,7 +30,9 @@ def folder(request, tmp_path):
 
 
 def entries(cache):
-    return [path for path in cache.glob("*/*") if path.suffix in ("", ".partial") and path.is_file()]
+    """The whole and the half-written files."""
+    whole = [path for path in cache.glob("*/*") if path.is_file() and not path.suffix]
+    return whole + list(cache.glob("*/.work/*.partial"))
 
 
 def test_many_processes_at_once_write_each_entry_once(folder, tmp_path, monkeypatch):

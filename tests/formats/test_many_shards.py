@@ -55,5 +55,5 @@ def test_a_shard_that_is_read_without_a_map_is_still_checked(tmp_path, monkeypat
     monkeypatch.setattr(fileset, "map_limit", lambda: 0)
     assert dataset[7]["y"] == 3
     write(tmp_path, {"y_shard1.npy": encode("y.npy", np.arange(4))[:-1]})
-    with pytest.raises(LatentsError, match=r"y_shard1\.npy was truncated"):
+    with pytest.raises(LatentsError, match=r"y_shard1\.npy has .* truncated"):
         dataset[7]

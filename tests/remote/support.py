@@ -72,19 +72,27 @@ def flat(batches):
 
 
 def cached_files(cache):
-    """The size of each shard and half-written shard, by name."""
+    """The size of each whole shard, by name."""
     sizes = {}
-    for path in (Path(cache) / "fetched").glob("*"):
-        if path.suffix in ("", ".partial"):
-            with suppress(FileNotFoundError):
-                sizes[path.name] = path.stat().st_size
+    for path in (Path(cache) / "fetched").glob("[!.]*"):
+        with suppress(FileNotFoundError):
+            sizes[path.name] = path.stat().st_size
     return sizes
 
 
+def partial_files(cache):
+    return list(Path(cache).glob("fetched/.work/*.partial"))
+
+
 def cache_size(cache):
-    """A listing is not atomic, so a file counts only if a second look finds it too."""
-    first, second = cached_files(cache), cached_files(cache)
-    return sum({name[:32]: size for name, size in first.items() if {name, name[:32]} & second.keys()}.values())
+    """With the room reserved for downloads. A listing is not atomic, so it looks twice."""
+
+    def look():
+        reserved = (path.name.split(".") for path in partial_files(cache))
+        return {name: int(size) for *_, name, size, _ in reserved} | cached_files(cache)
+
+    first, second = look(), look()
+    return sum(size for name, size in first.items() if name in second)
 
 
 def wait_for_fetchers():

@@ -1,7 +1,5 @@
 """Processes that share a node's cache, are killed in it, or find its disk full."""
 
-import errno
-import os
 import shutil
 import signal
 import subprocess
@@ -14,17 +12,28 @@ from pathlib import Path
 import pytest
 
 from lightning_latents import LatentsError, Source
-from lightning_latents.storage.cache import shard_cache, shelf
+from lightning_latents.storage.cache import owners, shard
+from lightning_latents.storage.cache.owners import living_peers
 from lightning_latents.storage.files.location import find_location
-from tests.remote.support import cache_size, cached_files, checked_ids, heavy, loader_of, wait_for_fetchers
+from tests.remote.support import (
+    cache_size,
+    cached_files,
+    checked_ids,
+    heavy,
+    loader_of,
+    partial_files,
+    wait_for_fetchers,
+)
+from tests.storage.clusters import set_quota
 from tests.support.waiting import wait_until
 
-# Another job of the node: it maps shards, says so, and keeps them until its input ends. It imports no torch.
+# Another job of the node: it leases and maps shards, says so, and keeps them until its input ends. It imports no torch.
 HOLDER = """
 import sys
 from lightning_latents import Source
 from lightning_latents.formats.detect import open_table
 files = open_table(Source(sys.argv[1])).files.files
+leases = [files[int(number)].cached_shard().lease() for number in sys.argv[2:]]
 maps = [files[int(number)].map() for number in sys.argv[2:]]
 print("mapped", flush=True)
 sys.stdin.read()
@@ -51,10 +60,6 @@ def stalled_holder(small, proxy):
         yield process
 
 
-def partial_files(tmp_path):
-    return list((tmp_path / "cache/fetched").glob("*.partial"))
-
-
 @heavy
 def test_jobs_that_start_together_fetch_each_shard_once(small, proxy):
     with holder(small.url, 0, 1, 2, 3) as first, holder(small.url, 0, 1, 2, 3) as second:
@@ -67,17 +72,18 @@ def test_jobs_that_start_together_fetch_each_shard_once(small, proxy):
 def test_sigkill_during_a_download_leaves_nothing_that_blocks_or_fools_the_next_run(
     small, proxy, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(shard_cache, "_SILENT_SECONDS", 1e9)  # so only the lock's end can free the shard
+    monkeypatch.setattr(owners, "SILENT_SECONDS", 1e9)  # so only the lock's end can free the shard
     with stalled_holder(small, proxy):
         pass
-    assert [path.stat().st_size for path in partial_files(tmp_path)] == [small.shards[1].stat().st_size]
+    assert len(partial_files(tmp_path / "cache")) == 1
     assert checked_ids(loader_of(small.url)) == checked_ids(loader_of(small.folder))
-    assert partial_files(tmp_path) == []
+    wait_for_fetchers()
+    assert partial_files(tmp_path / "cache") == []
 
 
 @heavy
 def test_a_reader_that_waits_takes_over_when_the_downloader_is_killed(small, proxy, monkeypatch):
-    monkeypatch.setattr(shard_cache, "_SILENT_SECONDS", 1e9)
+    monkeypatch.setattr(owners, "SILENT_SECONDS", 1e9)
     loader = loader_of(small.url)
     with ThreadPoolExecutor(1) as pool, stalled_holder(small, proxy) as process:
         epoch = pool.submit(checked_ids, loader)
@@ -89,7 +95,7 @@ def test_a_reader_that_waits_takes_over_when_the_downloader_is_killed(small, pro
 
 @heavy
 def test_a_suspended_downloader_is_taken_over_and_does_no_harm_when_it_wakes(small, proxy, tmp_path, monkeypatch):
-    monkeypatch.setattr(shard_cache, "_SILENT_SECONDS", 0.5)
+    monkeypatch.setattr(owners, "SILENT_SECONDS", 1.5)
     expected = checked_ids(loader_of(small.folder))
     with stalled_holder(small, proxy) as process:
         process.send_signal(signal.SIGSTOP)
@@ -110,6 +116,7 @@ def test_a_shard_in_use_stays_until_its_reader_ends(data, tmp_path):
         assert process.stdout.readline() == "mapped\n"
         (held,) = cached_files(tmp_path / "cache")
         assert held in read_others(range(6 * 64))
+    wait_until(lambda: not living_peers(tmp_path / "cache/fetched/.work", None))
     assert held not in read_others(range(6 * 64, 12 * 64))
 
 
@@ -118,12 +125,13 @@ def test_a_reader_waits_for_the_room_that_a_download_ahead_has_taken(small, prox
     ahead, needed = (folder.file(path.name) for path in small.shards[:2])
     proxy.fault = lambda request: "stall" if len(proxy.downloads()) == 1 and not proxy.resume.is_set() else None
     with ThreadPoolExecutor(2) as pool:
-        pool.submit(ahead.entry().fetch_ahead, 5)
+        pool.submit(ahead.cached_shard().prefetch, 5)
         assert proxy.stalling.wait(60)
         mapping = pool.submit(needed.map)
         assert wait([mapping], 0.3).not_done
         proxy.resume.set()
-        assert mapping.result(60).size == needed.entry().stored_size()
+        assert mapping.result(60).size == needed.size
+        assert needed.cached_shard().is_stored
     assert "no room" not in caplog.text
 
 
@@ -145,18 +153,6 @@ def test_deleting_the_cache_during_an_epoch_loses_no_row(small, tmp_path):
     assert found + checked_ids(batches) == checked_ids(loader_of(small.folder, {"mode": "eval"}))
 
 
-@heavy
-def test_the_last_shards_before_a_reboot_are_not_trusted(small, tmp_path, monkeypatch):
-    expected = checked_ids(loader_of(small.url))
-    wait_for_fetchers()
-    after = shutil.copytree(tmp_path / "cache", tmp_path / "after")
-    for name, size in cached_files(after).items():
-        (after / "fetched" / name).write_bytes(bytes(size))  # their pages never reached the disk
-    (boot_id := tmp_path / "boot_id").write_text("another")
-    monkeypatch.setattr(shelf, "_BOOT_ID", boot_id)
-    assert checked_ids(loader_of(small.url, cache_dir=after)) == expected
-
-
 def test_a_cache_folder_that_cannot_be_made_is_named(small, tmp_path):
     (tmp_path / "file").touch()
     folder = find_location(Source(small.url, cache_dir=tmp_path / "file")).folder
@@ -165,11 +161,8 @@ def test_a_cache_folder_that_cannot_be_made_is_named(small, tmp_path):
 
 
 @pytest.fixture
-def full_disk(monkeypatch):
-    def allocate(*arguments):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    monkeypatch.setattr(os, "posix_fallocate", allocate)
+def full_disk(monkeypatch, tmp_path):
+    set_quota(monkeypatch, tmp_path / "cache", 0)
 
 
 def test_a_full_disk_loses_no_row_and_warns_once(small, tmp_path, caplog, full_disk):
@@ -179,7 +172,7 @@ def test_a_full_disk_loses_no_row_and_warns_once(small, tmp_path, caplog, full_d
 
 
 def test_a_full_disk_with_too_little_memory_is_an_error(small, monkeypatch, full_disk):
-    monkeypatch.setattr(shard_cache, "available_memory", lambda: 100_000)
+    monkeypatch.setattr(shard, "available_memory", lambda: 100_000)
     with pytest.raises(LatentsError, match=r"has no room for s3://data/small/.*Free the disk"):
         list(loader_of(small.url))
 

@@ -1,16 +1,16 @@
 """Loaders of one process that take turns in one cache, which holds any one of them whole."""
 
-import gc
 import os
 import shutil
-import threading
+import time
+from itertools import islice
 
 import pytest
 
 from lightning_latents import Source
-from lightning_latents.storage.cache import shard_cache
+from lightning_latents.storage.files import atomic
 from lightning_latents.storage.files.location import find_location
-from tests.remote.support import SHARD_ROWS, cache_size, checked_ids, loader_of, wait_for_fetchers
+from tests.remote.support import cache_size, checked_ids, flat, loader_of, wait_for_fetchers
 from tests.support.descriptors import descriptors_under
 from tests.support.waiting import wait_until
 
@@ -19,16 +19,9 @@ def limit_of(data):
     return data.size + data.shards[0].stat().st_size
 
 
-def is_tight(loader):
-    cached = loader._feed._pipeline._cached_shards
-    cached.count_neighbours()
-    return cached.is_tight()
-
-
 def test_a_finished_epoch_does_not_keep_its_shards_from_a_later_loader(data, small, tmp_path, caplog):
     first, local = loader_of(data.url, cache_limit=limit_of(data)), loader_of(data.folder)
-    for _ in range(3):
-        assert checked_ids(first) == checked_ids(local)
+    assert checked_ids(first) == checked_ids(local)
 
     all_at_once = {"batch_size": small.rows}
     later = loader_of(small.url, all_at_once, cache_limit=small.size)
@@ -46,9 +39,12 @@ def test_shards_that_validation_evicted_are_fetched_ahead_again(data, small, pro
         assert checked_ids(train) == checked_ids(local)
         assert len(checked_ids(validation)) == small.rows // 16
     wait_for_fetchers()
-    expected, batches = checked_ids(local), iter(train)
-    found = checked_ids([next(batches)])
-    assert "lightning-latents-planner" in [thread.name for thread in threading.enumerate()]
+    proxy.requests.clear()
+    expected, batches, found = checked_ids(local), iter(train), []
+    while not proxy.downloads():
+        found += checked_ids([next(batches)])
+        time.sleep(0.02)
+    assert proxy.downloads()[0] not in data.shards_of(flat(found))
     assert found + checked_ids(batches) == expected
     assert "no room" not in caplog.text
 
@@ -64,24 +60,24 @@ def test_shards_that_were_released_and_deleted_are_fetched_ahead_again(small, pr
     assert found + checked_ids(batches) == expected
 
 
-def test_only_live_loaders_of_other_shards_in_the_same_cache_make_it_tight(data, small, tmp_path):
-    limit = limit_of(data)
-    loader = loader_of(data.url, cache_limit=limit)
-    harmless = [
-        loader_of(data.url, cache_limit=limit),
-        loader_of(small.url, cache_limit=limit, rows=range(SHARD_ROWS)),
-        loader_of(small.url, cache_limit=limit, cache_dir=tmp_path / "other"),
-    ]
-    assert not any(map(is_tight, [loader, *harmless]))
-    rival = loader_of(small.url, cache_limit=limit)
-    assert is_tight(loader) and is_tight(rival)
-    del rival
-    gc.collect()
-    assert not is_tight(loader)
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "persistent_workers": True}], ids=str)
+def test_validation_within_an_epoch_and_after_it_gets_its_room(data, small, tmp_path, capfd, caplog, workers):
+    train = loader_of(data.url, workers, cache_limit=limit_of(data))
+    validation = loader_of(small.url, {"mode": "eval", "batch_size": small.rows}, cache_limit=limit_of(data))
+    local = loader_of(data.folder)
+    for _ in range(2):
+        batches = iter(train)
+        found = checked_ids(islice(batches, 120))
+        assert flat(checked_ids(validation)) == list(range(small.rows))
+        assert found + checked_ids(batches) == checked_ids(local)
+        assert flat(checked_ids(validation)) == list(range(small.rows))
+        assert cache_size(tmp_path / "cache") <= limit_of(data)
+    train.close()
+    assert "no room" not in caplog.text + capfd.readouterr().err
 
 
 def test_a_cache_that_is_deleted_as_a_download_starts_is_made_again(small, tmp_path, monkeypatch):
-    writer, deletions = shard_cache.ProgressWriter, [tmp_path / "cache"]
+    writer, deletions = atomic.ProgressWriter, [tmp_path / "cache"]
 
     def after_deletion(*arguments):
         if deletions:
@@ -89,7 +85,7 @@ def test_a_cache_that_is_deleted_as_a_download_starts_is_made_again(small, tmp_p
         return writer(*arguments)
 
     file = find_location(Source(small.url)).folder.file(small.shards[0].name)
-    monkeypatch.setattr(shard_cache, "ProgressWriter", after_deletion)
+    monkeypatch.setattr(atomic, "ProgressWriter", after_deletion)
     assert file.map().size == cache_size(tmp_path / "cache") == small.shards[0].stat().st_size
     assert not deletions
 
@@ -100,5 +96,4 @@ def test_a_deleted_cache_leaves_no_descriptor_open(small, tmp_path):
     for _ in range(3):
         shutil.rmtree(tmp_path / "cache", ignore_errors=True)
         file.map()
-    gc.collect()
-    assert descriptors_under(tmp_path) == [str(tmp_path / "cache/fetched/all.lock")]
+    assert descriptors_under(tmp_path) == []

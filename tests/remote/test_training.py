@@ -15,14 +15,13 @@ from tests.remote.proxy import Proxy, serving
 from tests.remote.support import (
     Data,
     cache_size,
-    cached_files,
     checked_ids,
     flat,
     heavy,
     loader_of,
     write_shards,
 )
-from tests.support.ranks import run_ranks
+from tests.support.ranks import launch, run_ranks
 from tests.support.waiting import wait_until
 
 
@@ -119,6 +118,48 @@ def test_a_small_limit_is_an_error_at_the_start_that_gives_the_size_needed(
     assert "no room" not in caplog.text
 
 
+TWO_STRIPES = BlockShuffle(window_blocks=2, stripes=2)  # each of two ranks needs four shards
+
+
+def test_the_ranks_of_lightnings_own_launcher_need_room_together(data, monkeypatch):
+    loading = {"shuffle": TWO_STRIPES, "rank": 0, "world_size": 2}
+    loader = loader_of(data.url, loading, cache_limit=data.size // 6)
+    assert len(checked_ids(islice(loader, 1))) == 1
+    monkeypatch.setenv("NODE_RANK", "0")
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    with pytest.raises(LatentsError, match=r"this node needs .* for 8 shards"):
+        next(iter(loader))
+
+
+def fit_on_forked_ranks(source):
+    import lightning.pytorch as pl
+
+    from lightning_latents import LatentDataModule
+
+    class Model(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(1))
+
+        def training_step(self, batch):
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "TORCHELASTIC_RUN_ID"):
+        del os.environ[name]
+    trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="ddp_fork", max_steps=1, barebones=True)
+    trainer.fit(Model(), LatentDataModule(Source(**source), batch_size=16, shuffle=TWO_STRIPES))
+
+
+@pytest.mark.slow
+def test_the_ranks_that_a_trainer_starts_need_room_together(data, tmp_path):
+    source = {"path": data.folder, "copy_to_cache": True, "cache_dir": tmp_path, "cache_limit": data.size // 6}
+    (outcome,) = launch(fit_on_forked_ranks, 1, source)
+    assert re.search(r"this node needs .* for 8 shards", outcome.error)
+
+
 def test_a_stock_dataloader_downloads_in_forked_workers(data, proxy):
     dataset = LatentDataset(Source(data.url, rows=range(640), cache_limit=data.size // 4))
     loader = DataLoader(dataset, batch_size=16, num_workers=2, multiprocessing_context="fork", timeout=120)
@@ -134,14 +175,15 @@ def test_buckets_and_filters_from_a_joined_table(data, tmp_path):
     assert checked_ids(loader_of(data.url, cache_limit=data.size // 4, **options)) == expected
 
 
-def test_no_thread_and_no_wish_outlives_an_abandoned_epoch(data, tmp_path):
-    batches = iter(loader_of(data.url, cache_limit=data.size // 4))
+def test_no_thread_and_no_lease_outlives_an_abandoned_epoch(data, tmp_path):
+    before = set(threading.enumerate())
+    loader = loader_of(data.url, cache_limit=data.size // 4)
+    batches = iter(loader)
     next(batches)
-    wait_until(lambda: list((tmp_path / "cache/fetched").glob("*.wishes")))
+    wait_until(lambda: list((tmp_path / "cache/fetched/.work").glob("*.schedule")))
     del batches
-    wait_until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("lightning-latents")])
-    assert not list((tmp_path / "cache/fetched").glob("*.wishes"))
-    assert all("." not in name for name in cached_files(tmp_path / "cache"))
+    wait_until(lambda: not any(thread.name.startswith("lightning") for thread in set(threading.enumerate()) - before))
+    assert {path.suffix for path in (tmp_path / "cache/fetched/.work").iterdir()} <= {"", ".boot"}
 
 
 def two_epochs(sources, endpoints, caches, limit, loading):

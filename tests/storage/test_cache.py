@@ -9,7 +9,6 @@ import time
 import pytest
 
 from lightning_latents import LatentsError
-from lightning_latents.storage.progress import ProgressWriter
 from tests.formats.indexed_support import (
     FIXTURES,
     assert_same,
@@ -19,6 +18,7 @@ from tests.formats.indexed_support import (
     snapshot,
     write_mds,
 )
+from tests.storage.clusters import after_each_write
 
 PLAIN_TWINS = {
     "mds_zstd": "mds_ndarray",
@@ -53,19 +53,9 @@ def exit_code(process):
 
 
 def entries(cache):
-    return [path for path in (cache / "shards").iterdir() if path.suffix not in (".lock", ".size")]
-
-
-def after_each_write(monkeypatch, action):
-    write = ProgressWriter.write
-
-    def write_and_act(stream, data):
-        count = write(stream, data)
-        stream.flush()
-        action(stream)
-        return count
-
-    monkeypatch.setattr(ProgressWriter, "write", write_and_act)
+    """The whole and the half-written files."""
+    whole = [path for path in (cache / "shards").iterdir() if path.is_file() and not path.suffix]
+    return whole + list(cache.glob("shards/.work/*.partial"))
 
 
 @pytest.mark.parametrize("name", PLAIN_TWINS)

@@ -69,7 +69,8 @@ def test_spans_outlive_the_release_and_the_deletion_of_their_files(tmp_path):
 
 
 def test_maps_stay_under_the_limit_over_several_sets(tmp_path, monkeypatch):
-    first, second = (file_set(tmp_path, 40) for _ in range(2))
+    first = file_set(tmp_path, 40)
+    second = FileSet(first.files)
     monkeypatch.setattr(fileset, "map_limit", lambda: 16)
     for start in range(0, 120, 4):
         numbers = [(start + step) % 40 for step in range(4)]

@@ -6,6 +6,7 @@ from pathlib import Path
 from lightning_latents.arrays import Ints
 from lightning_latents.dataset.select.listed import INDEX_HEADER
 from lightning_latents.errors import LatentsError
+from lightning_latents.storage.files.atomic import atomic_write
 
 _LINES_AT_ONCE = 65536
 
@@ -36,15 +37,10 @@ def free_name() -> Path:
 
 def write_rows(path: Path, rows: Ints) -> None:
     # A list that was cut short would pass for a whole one.
-    partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("w") as stream:
-            stream.write(f"{INDEX_HEADER}\n")
+        with atomic_write(path) as stream:
+            stream.write(f"{INDEX_HEADER}\n".encode())
             for start in range(0, len(rows), _LINES_AT_ONCE):
-                stream.writelines(f"{row}\n" for row in rows[start : start + _LINES_AT_ONCE].tolist())
-        partial.replace(path)
+                stream.writelines(b"%d\n" % row for row in rows[start : start + _LINES_AT_ONCE].tolist())
     except OSError as error:
         raise LatentsError(f"Cannot write {path}: {error.strerror}. Choose another file with --bad-rows.") from error
-    finally:
-        if os.path.lexists(partial):
-            partial.unlink()

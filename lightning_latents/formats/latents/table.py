@@ -25,7 +25,7 @@ from lightning_latents.formats.latents.manifest import (
     parse_manifest,
     shard_header,
 )
-from lightning_latents.storage.cache.shard_cache import Entry
+from lightning_latents.storage.cache.shard import CachedShard
 from lightning_latents.storage.files.base import File, Folder, LocalFolder
 from lightning_latents.storage.files.fileset import FileSet
 from lightning_latents.storage.files.location import Location
@@ -125,8 +125,8 @@ class _ShardFile(File):
         self._check_header()
         return file_map
 
-    def entry(self) -> Entry | None:
-        return self._file().entry()
+    def cached_shard(self) -> CachedShard | None:
+        return self._file().cached_shard()
 
     def _file(self) -> File:
         if self._found is None:

@@ -15,7 +15,7 @@ from lightning_latents.formats.indexed.shards import damaged, header_size
 from lightning_latents.formats.litdata.arrow import ARROW_MAGIC, ArrowChunk
 from lightning_latents.formats.litdata.schema import Leaf
 from lightning_latents.storage.cache.cache import Cache, DerivedFile
-from lightning_latents.storage.cache.shard_cache import Entry
+from lightning_latents.storage.cache.shard import CachedShard
 from lightning_latents.storage.files.base import File
 from lightning_latents.storage.memory.maps import Map
 
@@ -82,8 +82,8 @@ class PackedChunk(DerivedFile):
     def map(self) -> Map:
         return self.origin.map() if self._is_plain else super().map()
 
-    def entry(self) -> Entry | None:
-        return self.origin.entry() if self._is_plain else super().entry()
+    def cached_shard(self) -> CachedShard | None:
+        return self.origin.cached_shard() if self._is_plain else super().cached_shard()
 
 
 def write_plain(file: File, stream: BinaryIO, *, packing: Packing) -> None:

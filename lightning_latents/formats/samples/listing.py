@@ -7,7 +7,6 @@ all folders do, and opening again costs a `stat` for each folder and none for ea
 import hashlib
 import json
 import os
-import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,6 +18,8 @@ from lightning_latents.config import Source
 from lightning_latents.formats.samples.index import VERSION, Index, IndexWriter
 from lightning_latents.formats.samples.loose import find_loose_files
 from lightning_latents.formats.samples.naming import LABELS_FILE, group_rows, in_natural_order
+from lightning_latents.storage.cache.folder import file_name
+from lightning_latents.storage.files.atomic import atomic_write
 from lightning_latents.storage.files.base import LocalFile, LocalFolder
 from lightning_latents.storage.files.location import Location
 
@@ -67,7 +68,7 @@ def remembered_listing(location: Location, source: Source) -> tuple[Index, Doubt
         note = json.loads(_note_path(location, source).read_bytes())
         if all(_stamp(folder.path, name) == stamp for name, stamp in note["stamps"].items()):
             path = str(location.cache.path / "listings" / note["listing"])
-            return Index.read(LocalFile(path, os.stat(path))), tuple(note["doubts"])
+            return Index.read(LocalFile(path, os.stat(path), is_ours=True)), tuple(note["doubts"])
     return None
 
 
@@ -102,14 +103,13 @@ def remember_listing(location: Location, source: Source, found: Walk, listing: I
 
 def _leave_note(path: Path, text: str) -> None:
     """The note only saves time, so a cache that has become read-only is no error."""
-    with suppress(OSError), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        (draft := Path(scratch, "note")).write_text(text)
-        draft.replace(path)
+    with suppress(OSError), atomic_write(path, sync=False) as stream:
+        stream.write(text.encode())
 
 
 def _note_path(location: Location, source: Source) -> Path:
     key = json.dumps([VERSION, location.folder.label, source.format, source.layout, repr(source.fields)])
-    return location.cache.path / "listings" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+    return location.cache.path / "listings" / f"{file_name(key)}.json"
 
 
 def _stamp(root: str, name: str) -> Stamp:

@@ -14,7 +14,7 @@ from lightning_latents.errors import LatentsError
 from lightning_latents.loading.frameworks.internals import stop_workers
 from lightning_latents.loading.locating import Locator
 from lightning_latents.loading.options import Function, Options
-from lightning_latents.loading.shard_adapter import CachedShards, ShardPrefetcher
+from lightning_latents.loading.shards import CachedShards, ShardPrefetcher
 from lightning_latents.loading.user_code.finisher import Finished, Finisher
 from lightning_latents.loading.workers.slots import Slots
 from lightning_latents.loading.workers.worker import Task, Worker, start_worker

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, get_worker_info
 
 from lightning_latents.loading.locating import Located, Locator
 from lightning_latents.loading.options import Function
-from lightning_latents.loading.shard_adapter import CachedShards
+from lightning_latents.loading.shards import CachedShards
 from lightning_latents.loading.user_code.finisher import Finisher
 from lightning_latents.loading.workers.slots import Slots
 

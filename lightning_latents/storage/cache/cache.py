@@ -1,28 +1,28 @@
 """The node's folder for what cannot be mapped where it lies. All ranks, workers and jobs of a node share it."""
 
-import hashlib
+import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-import filelock
 import platformdirs
 
 from lightning_latents.config import Source
 from lightning_latents.errors import LatentsError
-from lightning_latents.storage.cache.shard_cache import Entry, ShardCache
+from lightning_latents.storage.cache import leftovers
+from lightning_latents.storage.cache.folder import SHARDS, CacheFolder, Content, DiskFull, file_name, open_folder
+from lightning_latents.storage.cache.shard import CachedShard
 from lightning_latents.storage.files.base import Checksum, File, LocalFile
 from lightning_latents.storage.memory.maps import Map
-from lightning_latents.storage.progress import ProgressWriter, Task
-
-_LONGEST_WAIT = 3600.0
+from lightning_latents.storage.progress import Task
 
 
 @dataclass(frozen=True)
 class Cache:
+    """A cache folder, and the limit on its shards. It is picklable, and holds nothing open."""
+
     path: Path
     limit: int | None = None
 
@@ -32,56 +32,52 @@ class Cache:
         limit = None if source.cache_limit is None else int(source.cache_limit)
         return cls(Path(path or platformdirs.user_cache_dir("lightning-latents")).expanduser().absolute(), limit)
 
-    @property
-    def shards(self) -> ShardCache:
-        """The part that `limit` bounds. What `entry` writes is small, or was asked for without a limit, and stays."""
-        return ShardCache(self.path / "fetched", self.limit)
+    def folder(self, kind: str) -> CacheFolder:
+        _remove_old_files_once(self.path)
+        return open_folder(self.path / kind)
 
     def entry(self, kind: str, key: str, write: Callable[[BinaryIO], None], task: Task | None = None) -> LocalFile:
-        """The file for `key`, which must cover all that its content depends on. One process per node calls `write`.
+        """A file that is never evicted. If it is missing, one process of the node calls `write` and the others wait.
 
-        The kernel frees a killed writer's lock, and the next writer overwrites its partial file.
-        With a `task` the writer shows its progress, and an entry that has lost its size is made again.
+        Args:
+            kind: The sub-folder.
+            key: Covers all that the content depends on.
+            write: Fills the stream. It is called again if room had to be made.
+            task: What the progress bar shows. With a task, a file that has lost its size is written again.
         """
-        path = self.path / kind / hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()[:32]
-        try:
-            if not _is_whole(path, task):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with filelock.FileLock(path.with_suffix(".lock"), timeout=_LONGEST_WAIT):
-                    if not _is_whole(path, task):
-                        _write_whole(path, write, task)
-            return LocalFile(str(path), path.stat())
-        except filelock.Timeout as error:
-            raise LatentsError(f"Another process has been writing {path} for an hour. End it and run again.") from error
-        except OSError as error:
-            raise LatentsError(
-                f"Cannot write to the cache folder {self.path}: {error.strerror}. Make room, or set cache_dir."
-            ) from error
+        size = None if task is None else task.size
+        content = Content(file_name(key), write, size or 0, is_exact=size is not None, task=task)
+        folder = self.folder(kind)
+        self._store_for_good(folder, content)
+        path = folder.path / content.name
+        return LocalFile(str(path), path.stat(), is_ours=True)
+
+    def shard(self, key: str, label: str, write: Callable[[BinaryIO], None], size: int, is_exact: bool) -> CachedShard:
+        """A file that can be evicted while it is not leased. Unless it `is_exact`, `size` is a guess."""
+        content = Content(file_name(key), write, size, is_exact, task=None)
+        return CachedShard(self.folder(SHARDS), self.limit, content, label)
+
+    def _store_for_good(self, folder: CacheFolder, content: Content) -> None:
+        """On a full disk, shards make way for it: twice as many each time, since its size may be unknown."""
+        wanted = max(content.size, 1)
+        while True:
+            try:
+                folder.store(content, None)
+                return
+            except DiskFull as error:
+                freed = self.folder(SHARDS).shrink(wanted)
+                if not freed:
+                    cause = error.__cause__
+                    assert isinstance(cause, OSError)
+                    raise LatentsError(
+                        f"Cannot write to the cache folder {self.path}: {cause.strerror}. Make room, or set cache_dir."
+                    ) from cause
+                wanted = 2 * freed
 
 
-def _is_whole(path: Path, task: Task | None) -> bool:
-    """A copy that was cut short later would be blamed on the user's file."""
-    try:
-        size = path.stat().st_size
-        if task is None or task.size is not None:
-            return task is None or task.size == size
-        return path.with_suffix(".size").read_bytes() == b"%d" % size
-    except FileNotFoundError:
-        return False
-
-
-def _write_whole(path: Path, write: Callable[[BinaryIO], None], task: Task | None) -> None:
-    unfinished = path.with_suffix(".partial")
-    try:
-        with ProgressWriter(unfinished, task) as stream:
-            write(stream)
-            stream.flush()
-            os.fsync(stream.fileno())
-        if task and task.size is None:
-            path.with_suffix(".size").write_bytes(b"%d" % unfinished.stat().st_size)
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+@functools.cache
+def _remove_old_files_once(path: Path) -> None:
+    leftovers.remove_old_files(path, unused_for=leftovers.OLD_FILES_STAY_SECONDS)
 
 
 class DerivedFile(File):
@@ -90,6 +86,8 @@ class DerivedFile(File):
     `convert(origin, stream)` writes it, and must be picklable. `recipe` names the conversion and its arguments.
     With no `size`, the file is made as soon as its size is needed. `place` is its number among the dataset's
     files and their count, for the progress bar.
+
+    It can be evicted if its origin is remote or the cache has a limit. Otherwise it stays.
     """
 
     def __init__(
@@ -101,49 +99,69 @@ class DerivedFile(File):
         size: int | None = None,
         place: tuple[int, int] | None = None,
     ) -> None:
-        self.origin, self._cache, self._convert = origin, cache, convert
-        self.label, self.identity = origin.label, f"{origin.identity}:{recipe}"
-        self._size, self._place = size, place
-        self.is_remote, self.is_cached = origin.is_remote, origin.is_cached or cache.limit is not None
+        self.origin = origin
+        self.label = origin.label
+        self.identity = f"{origin.identity}:{recipe}"
+        self.is_remote = origin.is_remote
+        self.is_cached = origin.is_cached or cache.limit is not None
+        self._cache = cache
+        self._convert = convert
+        self._size = size
+        self._place = place
 
     @property
     def size(self) -> int:
         if self._size is None:
-            self._size = self.map().size if self.is_cached else self._local().size
+            self._size = self.map().size if self.is_cached else self._lasting_copy().size
         return self._size
 
     def read(self, offset: int, size: int) -> bytes:
         if not self.is_cached:
-            return self._local().read(offset, size)
-        entry = self._entry()
-        file_map = entry.map()  # keeps it in the cache meanwhile
-        if (content := entry.peek(offset, min(size, max(file_map.size - offset, 0)))) is None:
-            raise LatentsError(f"The copy of {self.label} was deleted from {entry.cache.path} while in use. Run again.")
+            return self._lasting_copy().read(offset, size)
+        shard = self._shard()
+        content = shard.peek(offset, size)
+        if content is None:
+            with shard.lease():
+                shard.map()
+                content = shard.peek(offset, size)
+        if content is None:
+            raise LatentsError(f"The copy of {self.label} was deleted from {self._cache.path} while in use. Run again.")
         return content
 
     def map(self) -> Map:
-        return self._entry().map() if self.is_cached else Map(self._local().path, self.size, self.label)
+        if self.is_cached:
+            return self._shard().map()
+        return Map(self._lasting_copy().path, self.size, self.label)
 
-    def entry(self) -> Entry | None:
-        return self._entry() if self.is_cached else None
+    def cached_shard(self) -> CachedShard | None:
+        return self._shard() if self.is_cached else None
 
     def expect(self, checksum: Checksum | None) -> None:
         self.origin.expect(checksum)
 
-    def _entry(self) -> Entry:
-        size = self.origin.size if self._size is None else self._size
-        write = partial(self._convert, self.origin)
-        return Entry(self._cache.shards, self.identity, self.label, size, write, self._size is not None)
+    def check_unchanged(self) -> None:
+        self.origin.check_unchanged()
 
-    def _local(self) -> LocalFile:
+    def _write(self, stream: BinaryIO) -> None:
+        """A library may read the origin by its path, and new content must never be stored under the old identity."""
+        self.check_unchanged()
+        self._convert(self.origin, stream)
+        self.check_unchanged()
+
+    def _shard(self) -> CachedShard:
+        size = self.origin.size if self._size is None else self._size
+        return self._cache.shard(self.identity, self.label, self._write, size, is_exact=self._size is not None)
+
+    def _lasting_copy(self) -> LocalFile:
         task = Task(self.label, self._size, self._place)
-        return self._cache.entry("shards", self.identity, lambda stream: self._convert(self.origin, stream), task)
+        return self._cache.entry("shards", self.identity, self._write, task)
 
 
 def sizes_in_cache(files: Sequence[File]) -> list[int]:
     """The room that each file takes, without making any. Unknown sizes are scaled like the known ones."""
     derived = [file for file in files if isinstance(file, DerivedFile)]
-    growth = max((file._size / max(file.origin.size, 1) for file in derived if file._size is not None), default=1.0)
+    growths = [file._size / max(file.origin.size, 1) for file in derived if file._size is not None]
+    growth = max(growths, default=1.0)
 
     def size(file: File) -> int:
         if not isinstance(file, DerivedFile):

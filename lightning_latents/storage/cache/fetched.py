@@ -1,14 +1,14 @@
-"""Files that are read through the shard cache: what objects and files on a slow mount have in common."""
+"""Files that are fetched into the cache whole: what objects and files on a slow mount have in common."""
 
 import hashlib
 import io
-import os
 from abc import abstractmethod
 from collections.abc import Iterator
 from typing import BinaryIO
 
 from lightning_latents.errors import LatentsError
-from lightning_latents.storage.cache.shard_cache import Entry, ShardCache
+from lightning_latents.storage.cache.cache import Cache
+from lightning_latents.storage.cache.shard import CachedShard
 from lightning_latents.storage.files.base import Checksum, File, Folder, LocalFile, LocalFolder
 from lightning_latents.storage.memory.maps import Map
 
@@ -17,10 +17,15 @@ _PIECE = 4 * 2**20
 
 
 class FetchedFile(File):
+    """A file that is mapped from its copy in the cache. Until it has one, `read` asks for the bytes where it lies."""
+
     is_cached = True
 
-    def __init__(self, label: str, identity: str, size: int, cache: ShardCache) -> None:
-        self.label, self.identity, self._size, self._cache = label, identity, size, cache
+    def __init__(self, label: str, identity: str, size: int, cache: Cache) -> None:
+        self.label = label
+        self.identity = identity
+        self._size = size
+        self._cache = cache
         self._checksum: Checksum | None = None
 
     @abstractmethod
@@ -34,22 +39,24 @@ class FetchedFile(File):
     def expect(self, checksum: Checksum | None) -> None:
         self._checksum = checksum
 
-    def entry(self) -> Entry:
-        return Entry(self._cache, f"{self.identity}:{self._checksum}", self.label, self._size, self._copy)
+    def cached_shard(self) -> CachedShard:
+        return self._cache.shard(f"{self.identity}:{self._checksum}", self.label, self._copy, self._size, is_exact=True)
 
     def read(self, offset: int, size: int) -> bytes:
         stop = min(offset + size, self._size)
         if stop <= offset:
             return b""
-        if (content := self.entry().peek(offset, stop - offset)) is not None:
+        content = self.cached_shard().peek(offset, stop - offset)
+        if content is not None:
             return content
         if stop - offset < self._size:
             return b"".join(self._pieces(offset, stop))
-        self._copy(whole := io.BytesIO())
+        whole = io.BytesIO()
+        self._copy(whole)
         return whole.getvalue()
 
     def map(self) -> Map:
-        return self.entry().map()
+        return self.cached_shard().map()
 
     def _copy(self, stream: BinaryIO) -> None:
         if self._checksum is None:
@@ -72,24 +79,15 @@ class FetchedFile(File):
 
 
 class CopiedFile(FetchedFile):
-    def __init__(self, origin: LocalFile, cache: ShardCache) -> None:
+    """A file on a slow mount."""
+
+    def __init__(self, origin: LocalFile, cache: Cache) -> None:
         super().__init__(origin.label, origin.identity, origin.size, cache)
+        self._origin = origin
 
     def _pieces(self, start: int, stop: int) -> Iterator[bytes]:
-        try:
-            with open(self.label, "rb") as stream:
-                stream.seek(start)
-                while start < stop and (piece := stream.read(min(_PIECE, stop - start))):
-                    start += len(piece)
-                    yield piece
-                now = LocalFile(self.label, os.fstat(stream.fileno()))
-        except OSError as error:
-            raise LatentsError(f"Cannot read {self.label}: {error.strerror}. Restore it or its permissions.") from error
-        if start < stop or now.identity != self.identity:
-            raise LatentsError(
-                f"{self.label} changed during the run: it had {self.size:,} bytes when the source was opened, and was "
-                f"written since (it has {now.size:,}). Start again on the new data."
-            )
+        for offset in range(start, stop, _PIECE):
+            yield self._origin.read(offset, min(_PIECE, stop - offset))
 
 
 class CopiedFolder(Folder):
@@ -97,8 +95,10 @@ class CopiedFolder(Folder):
 
     is_cached = True
 
-    def __init__(self, origin: LocalFolder, cache: ShardCache) -> None:
-        self.label, self._origin, self._cache = origin.label, origin, cache
+    def __init__(self, origin: LocalFolder, cache: Cache) -> None:
+        self.label = origin.label
+        self._origin = origin
+        self._cache = cache
 
     def find(self, name: str) -> File | None:
         file = self._origin.find(name)

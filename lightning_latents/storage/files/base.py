@@ -5,11 +5,14 @@ import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
 
 from lightning_latents.errors import LatentsError
-from lightning_latents.storage.cache.shard_cache import Entry
 from lightning_latents.storage.files.links import broken_link, leads_upward
-from lightning_latents.storage.memory.maps import Map
+from lightning_latents.storage.memory.maps import Map, Version, check_unchanged
+
+if TYPE_CHECKING:
+    from lightning_latents.storage.cache.shard import CachedShard
 
 HEAD_BYTES = 4096
 
@@ -36,12 +39,15 @@ class File(ABC):
     def map(self) -> Map:
         """The whole file, after downloading or inflating it if need be."""
 
-    def entry(self) -> Entry | None:
+    def cached_shard(self) -> "CachedShard | None":
         """How it comes into the shard cache, if it `is_cached`."""
         return None
 
     def expect(self, checksum: Checksum | None) -> None:  # noqa: B027
         """Have the stored file checked whenever it is fetched. One that is read in place is not."""
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Refuse a file that has changed since it was found. `read` and `map` do that themselves."""
 
 
 class Folder(ABC):
@@ -93,10 +99,13 @@ class Folder(ABC):
 
 
 class LocalFile(File):
-    def __init__(self, path: str, status: os.stat_result) -> None:
+    """A file on a disk, as it was when `status` was taken. One that `is_ours`, in the cache, may be written again."""
+
+    def __init__(self, path: str, status: os.stat_result, *, is_ours: bool = False) -> None:
         self.label = self.path = path
         self.identity = f"{path}:{status.st_size}:{status.st_mtime_ns}"
         self._size = status.st_size
+        self._version = None if is_ours else Version.of(status)
 
     @property
     def size(self) -> int:
@@ -109,12 +118,23 @@ class LocalFile(File):
         try:
             with open(self.path, "rb") as stream:
                 stream.seek(offset)
-                return stream.read(size)
+                content = stream.read(size)
+                check_unchanged(self.label, self._size, self._version, os.fstat(stream.fileno()))
         except OSError as error:
-            raise LatentsError(f"Cannot read {self.label}: {error.strerror}. Restore it or its permissions.") from error
+            raise self._unreadable(error) from error
+        return content
 
     def map(self) -> Map:
-        return Map(self.path, self.size, self.label)
+        return Map(self.path, self.size, self.label, self._version)
+
+    def check_unchanged(self) -> None:
+        try:
+            check_unchanged(self.label, self._size, self._version, os.stat(self.path))
+        except OSError as error:
+            raise self._unreadable(error) from error
+
+    def _unreadable(self, error: OSError) -> LatentsError:
+        return LatentsError(f"Cannot read {self.label}: {error.strerror}. Restore it or its permissions.")
 
 
 class LocalFolder(Folder):

@@ -3,44 +3,87 @@
 import mmap
 import os
 import threading
+import time
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import cache
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lightning_latents.arrays import Ints
+from lightning_latents.arrays import Ints, Mask
 from lightning_latents.errors import LatentsError
-from lightning_latents.storage.cache.shard_cache import when_full
+from lightning_latents.storage.cache.leases import Lease
 from lightning_latents.storage.files.base import File, LocalFile
-from lightning_latents.storage.memory.maps import live_addresses
+from lightning_latents.storage.memory.maps import Map, live_addresses
 from lightning_latents.storage.memory.page_hints import request_pages
 from lightning_latents.storage.memory.spans import Spans, out_of_range
 from lightning_latents.storage.remote.ranges import is_probe, probe
 
 _FILES_ASKED_WHERE_THEY_LIE = 64
 
+# Looking at a file costs a `stat`. So only small reads look at all their files each time, and others once a second.
+_FEW_FILES = 16
+_MOST_FILES_RECHECKED = 512
+_RECHECK_SECONDS = 1.0
+
 
 class _Mapped:
-    """One process's maps of one file set. Dropping a map here unmaps it only when no `Spans` still uses it."""
+    """One process's maps of one file set, by the files' numbers. Change it only under `_lock`.
+
+    Dropping a map here unmaps it once no `Spans` uses it. A file from the cache also has a lease, which the cache
+    recalls when it needs the room. A change returns the leases that it has ended, and the caller releases those
+    outside the lock, so that no thread holds two.
+    """
 
     def __init__(self, count: int) -> None:
         self.maps = np.full(count, None, object)
-        self.addresses = np.zeros(count, np.int64)
+        self.addresses = np.zeros(count, np.int64)  # 0 for a file that is not mapped
         self.sizes = np.zeros(count, np.int64)
+        self.leases: dict[int, Lease] = {}
         self.count = 0
-        self.next_check = 0
+        self.next_check = 0  # where `check_some` goes on
+        self.checked: set[int] = set()  # the files that were found unchanged since `checked_since`
+        self.checked_since = 0.0
+        # A dataset has no `close`. Without this, one that is dropped would keep its leases until they are recalled.
+        weakref.finalize(self, _release, self.leases.values()).atexit = False
 
-    def drop(self, files: Ints | slice) -> None:
-        self.maps[files], self.addresses[files] = None, 0
-        self.count = int(np.count_nonzero(self.addresses))
+    def add(self, files: Ints, maps: list[Map], leases: dict[int, Lease]) -> list[Lease]:
+        ended = self.drop(files[self.addresses[files] != 0])  # another thread was quicker
+        self.maps[files] = maps
+        self.addresses[files] = [file_map.address for file_map in maps]
+        self.sizes[files] = [file_map.size for file_map in maps]
+        self.count += len(files)
+        self.leases |= leases
+        for number, lease in leases.items():
+            lease.allow_recall(partial(_drop_recalled, weakref.ref(self), number))
+        return ended
+
+    def drop(self, files: Ints) -> list[Lease]:
+        self.count -= int(np.count_nonzero(self.addresses[files]))
+        self.maps[files] = None
+        self.addresses[files] = 0
+        return [self.leases.pop(number) for number in self.leases.keys() & files.tolist()]
 
 
 _lock = threading.RLock()
 _mapped: "weakref.WeakKeyDictionary[FileSet, _Mapped]" = weakref.WeakKeyDictionary()
+
+
+def _release(leases: Iterable[Lease]) -> None:
+    for lease in leases:
+        lease.release()
+
+
+def _drop_recalled(reference: "weakref.ref[_Mapped]", number: int) -> None:
+    mapped = reference()
+    if mapped is None:
+        return
+    with _lock:
+        ended = mapped.drop(np.array([number]))
+    _release(ended)
 
 
 def _forget_inherited_maps() -> None:
@@ -49,15 +92,7 @@ def _forget_inherited_maps() -> None:
     _mapped.clear()
 
 
-def _release_cached() -> None:
-    with _lock:
-        for file_set, mapped in list(_mapped.items()):
-            if file_set.is_cached:
-                mapped.drop(slice(None))
-
-
 os.register_at_fork(after_in_child=_forget_inherited_maps)
-when_full.append(_release_cached)
 
 
 @cache
@@ -69,11 +104,14 @@ def map_limit() -> int:
 
 
 class FileSet:
-    """The maps live outside this object, so neither a pickle nor a forked child inherits them."""
+    """Numbered files, whose byte ranges it turns into `Spans`. A file is mapped when it is first read.
+
+    The maps live outside this object, so neither a pickle nor a forked child inherits them.
+    """
 
     def __init__(self, files: Sequence[File]) -> None:
         self.files = files
-        self.request_rows = False  # read only the pages that are asked for: see `read_ahead`
+        self.request_rows = False  # read only the pages that are asked for: see `page_hints`
         self._is_cached: bool | None = None
 
     @property
@@ -83,7 +121,7 @@ class FileSet:
 
     @property
     def is_cached(self) -> bool:
-        """Whether files are mapped from the bounded shard cache. There may be millions, so only some are asked."""
+        """Whether files are mapped from the part of the cache that evicts. There may be millions, so some are asked."""
         if self._is_cached is None:
             step = len(self.files) // _FILES_ASKED_WHERE_THEY_LIE + 1
             self._is_cached = any(self.files[number].is_cached for number in range(0, len(self.files), step))
@@ -93,8 +131,7 @@ class FileSet:
         """Byte ranges of the numbered files. A range outside its file is an error that names the file."""
         sizes = np.broadcast_to(np.asarray(sizes, np.int64), files.shape)
         if self.is_cached and is_probe(len(files)):
-            chosen = [self.files[number] for number in files.tolist()]
-            self._check_ranges(files, offsets, sizes, np.array([file.size for file in chosen], np.int64))
+            chosen = self._checked_files(files, offsets, sizes)
             return probe(chosen, np.broadcast_to(offsets, files.shape), sizes)
         if not self.is_cached and not self._has_room(files):
             return self._copy(files, offsets, sizes)
@@ -116,33 +153,59 @@ class FileSet:
             self._maps(np.arange(len(self.files)))
 
     def check_some(self, most: int = 8) -> None:
-        """Look at a few mapped files, in turn, for one that was cut short since it was mapped."""
+        """Look for mapped files that were written in place: at `most` now, in turn, and at others as they are read.
+
+        What was found earlier is trusted for a second, unless it takes no more than a few files to look again.
+        """
+        now = time.monotonic()
         with _lock:
-            if (mapped := _mapped.get(self)) is None:
+            mapped = _mapped.get(self)
+            if mapped is None:
                 return
             start = mapped.next_check if max(mapped.next_check, most) < len(mapped.maps) else 0
             mapped.next_check = start + most
             maps = mapped.maps[start : mapped.next_check].tolist()
+            if len(mapped.checked) <= _FEW_FILES or now - mapped.checked_since > _RECHECK_SECONDS:
+                mapped.checked = set()
+                mapped.checked_since = now
         for file_map in filter(None, maps):
             file_map.check()
+        mapped.checked.update(range(start, start + len(maps)))
 
-    def are_mapped(self) -> np.ndarray[Any, Any]:
+    def check_anew(self, most: int) -> None:
+        """`check_some`, trusting nothing that was found earlier."""
+        with _lock:
+            mapped = _mapped.get(self)
+            if mapped is not None:
+                mapped.checked = set()
+        self.check_some(most)
+
+    def are_mapped(self) -> Mask:
         with _lock:
             mapped = _mapped.get(self)
             return np.zeros(len(self.files), bool) if mapped is None else mapped.addresses != 0
 
     def release(self) -> None:
-        with _lock:
-            _mapped.pop(self, None)
+        """Drop all maps, and their leases."""
+        self.keep_only(np.zeros(0, np.int64))
 
     def keep_only(self, files: Ints) -> None:
-        """Release all other maps, so that the cache can evict their files."""
+        """Drop the maps and the leases of all other files, so that the cache can evict those."""
         with _lock:
-            if (mapped := _mapped.get(self)) is not None:
-                mapped.drop(np.setdiff1d(np.flatnonzero(mapped.addresses), files))
+            mapped = _mapped.get(self)
+            if mapped is None:
+                return
+            ended = mapped.drop(np.setdiff1d(np.flatnonzero(mapped.addresses), files))
+        _release(ended)
+
+    def _checked_files(self, files: Ints, offsets: Ints | int, sizes: Ints) -> list[File]:
+        chosen = [self.files[number] for number in files.tolist()]
+        self._check_ranges(files, offsets, sizes, np.array([file.size for file in chosen], np.int64))
+        return chosen
 
     def _check_ranges(self, files: Ints, offsets: Ints | int, sizes: Ints, file_sizes: Ints) -> None:
-        if (outside := out_of_range(offsets, sizes, file_sizes)).any():
+        outside = out_of_range(offsets, sizes, file_sizes)
+        if outside.any():
             first = int(outside.argmax())
             start = int(np.broadcast_to(offsets, files.shape)[first])
             raise LatentsError(
@@ -151,58 +214,91 @@ class FileSet:
             )
 
     def _has_room(self, files: Ints) -> bool:
-        """Rows in flight hold their maps, so dropping others does not bound them: each field may have its own files."""
+        """Whether the process may map them all. Rows in flight hold their maps, so dropping others is not enough."""
         room = map_limit() * 7 // 4 - len(live_addresses)
         if min(len(files), len(self.files)) <= room:
             return True
-        with _lock:
-            mapped = _mapped.get(self)
-            return len(np.unique(files if mapped is None else files[mapped.addresses[files] == 0])) <= max(room, 0)
+        unmapped = files[~self.are_mapped()[files]]
+        return len(np.unique(unmapped)) <= max(room, 0)
 
     def _copy(self, files: Ints, offsets: Ints | int, sizes: Ints) -> Spans:
-        chosen = [self.files[number] for number in files.tolist()]
-        self._check_ranges(files, offsets, sizes, np.array([file.size for file in chosen], np.int64))
+        """Read the ranges without a map."""
+        chosen = self._checked_files(files, offsets, sizes)
         ranges = zip(chosen, np.broadcast_to(offsets, files.shape).tolist(), sizes.tolist(), strict=True)
         spans = Spans.of_values([file.read(offset, size) for file, offset, size in ranges])
-        if (short := spans.sizes != sizes).any():
-            raise LatentsError(f"{chosen[short.argmax()].label} was truncated or replaced. Restore it.")
+        is_short = spans.sizes != sizes
+        if is_short.any():
+            raise LatentsError(f"{chosen[is_short.argmax()].label} was truncated or replaced. Restore it.")
         return spans
 
     def _maps(self, files: Ints) -> tuple[object, Ints, Ints]:
         """What keeps the files mapped, and each one's address and size."""
+        distinct = self._distinct(files)
         with _lock:
             mapped = _mapped.get(self) or _mapped.setdefault(self, _Mapped(len(self.files)))
-            addresses, sizes = mapped.addresses[files], mapped.sizes[files]
-            # A reference for each file is cheaper than one for each row, unless files outnumber rows.
-            owners = mapped.maps.copy() if len(mapped.maps) <= len(files) else mapped.maps[files]
-            if self.is_cached and len(mapped.maps) <= len(files):  # a map keeps its file from being evicted
-                owners = owners[np.flatnonzero(np.bincount(files))]
-        if addresses.all():
-            return owners, addresses, sizes
+            maps = mapped.maps[distinct]
+            missing = distinct[mapped.addresses[distinct] == 0]
+            addresses = mapped.addresses[files]
+            sizes = mapped.sizes[files]
+        _recheck(mapped, distinct, maps)
+        if not len(missing):
+            return maps, addresses, sizes
 
-        # Outside the lock, because mapping a file may first download it.
+        new_maps = self._map_files(mapped, missing)
         unmapped = np.flatnonzero(addresses == 0)
-        missing, which = np.unique(files[unmapped], return_inverse=True)
-        maps = [self.files[number].map() for number in missing.tolist()]
-        if self.request_rows:
-            for file_map in maps:
-                file_map.advise(mmap.MADV_RANDOM)
-        new_addresses, new_sizes = np.array([(file_map.address, file_map.size) for file_map in maps]).T
-        addresses[unmapped], sizes[unmapped] = new_addresses[which], new_sizes[which]
-        with _lock:
-            _make_room(len(maps))
-            mapped.count += int(np.count_nonzero(mapped.addresses[missing] == 0))
-            mapped.maps[missing], mapped.addresses[missing], mapped.sizes[missing] = maps, new_addresses, new_sizes
-        return (owners, maps), addresses, sizes
+        which = np.searchsorted(missing, files[unmapped])
+        addresses[unmapped] = np.array([file_map.address for file_map in new_maps])[which]
+        sizes[unmapped] = np.array([file_map.size for file_map in new_maps])[which]
+        return (maps, new_maps), addresses, sizes
+
+    def _distinct(self, files: Ints) -> Ints:
+        """`np.unique`, without its sort where the rows outnumber the files."""
+        if len(self.files) > 8 * len(files):
+            return np.unique(files)
+        is_read = np.zeros(len(self.files), bool)
+        is_read[files] = True
+        return np.flatnonzero(is_read)
+
+    def _map_files(self, mapped: _Mapped, files: Ints) -> list[Map]:
+        """This holds no lock while it maps, because mapping a file may first download it."""
+        maps: list[Map] = []
+        leases: dict[int, Lease] = {}
+        with ExitStack() as unless_kept:
+            for number in files.tolist():
+                file = self.files[number]
+                shard = file.cached_shard()
+                if shard is not None:
+                    leases[number] = unless_kept.enter_context(shard.lease())
+                maps.append(file.map())
+                if self.request_rows:
+                    maps[-1].advise(mmap.MADV_RANDOM)
+            with _lock:
+                ended = _make_room(len(maps))
+                ended += mapped.add(files, maps, leases)
+            unless_kept.pop_all()
+        _release(ended)
+        return maps
 
 
-def _make_room(count: int) -> None:
-    """Under a full shuffle no map is likelier to be needed than another, so any will do to drop."""
+def _recheck(mapped: _Mapped, files: Ints, maps: np.ndarray[Any, Any]) -> None:
+    """Look at the mapped files that are about to be read, unless `check_some` still trusts them."""
+    if len(mapped.checked) >= _MOST_FILES_RECHECKED:
+        return
+    for number, file_map in zip(files[:_MOST_FILES_RECHECKED].tolist(), maps, strict=False):
+        if file_map is not None and number not in mapped.checked:
+            file_map.check()
+            mapped.checked.add(number)
+
+
+def _make_room(count: int) -> list[Lease]:
+    """Stay within `map_limit`. Under a full shuffle no map is likelier to be needed than another, so any will do."""
     everything = sorted(_mapped.values(), key=lambda mapped: -mapped.count)
     excess = sum(mapped.count for mapped in everything) + count - map_limit()
+    ended: list[Lease] = []
     for mapped in everything:
         if excess <= 0:
-            return
+            break
         victims = np.flatnonzero(mapped.addresses)[:excess]
-        mapped.drop(victims)
+        ended += mapped.drop(victims)
         excess -= len(victims)
+    return ended

@@ -52,7 +52,7 @@ def find_location(source: Source) -> Location:
         return Location(remote, names or None, cache)
 
     def mounted(path: str) -> Folder:
-        return CopiedFolder(LocalFolder(path), cache.shards) if source.copy_to_cache else LocalFolder(path)
+        return CopiedFolder(LocalFolder(path), cache) if source.copy_to_cache else LocalFolder(path)
 
     paths = [path for pattern in patterns for path in _expand(os.path.abspath(os.path.expanduser(pattern)))]
     if len(paths) == 1 and os.path.isdir(paths[0]):

@@ -27,7 +27,9 @@ def available_memory(root: Path = Path("/")) -> int:
     """Bytes that the page cache can use, within the container's limit."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     with suppress(OSError, IndexError, ValueError):
-        limits.append(int((root / "proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024)
+        meminfo = (root / "proc/meminfo").read_text()
+        kilobytes = meminfo.split("MemAvailable:")[1].split()[0]
+        limits.append(int(kilobytes) * 1024)
     with suppress(OSError, ValueError):
         limits += _room_in_groups((root / "proc/self/cgroup").read_text(), root / "sys/fs/cgroup")
     return max(min(limits), 0)
@@ -37,13 +39,17 @@ def _room_in_groups(membership: str, root: Path) -> Iterator[int]:
     """What is left of each memory limit of this process's control group and those above it, in versions 2 and 1."""
     for line in membership.splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
+        if not controllers:
+            base = root
+            names = ["memory.max", "memory.high"]
+        elif "memory" in controllers.split(","):
+            base = root / "memory"
+            names = ["memory.limit_in_bytes"]
+        else:
             continue
-        base, names = (
-            (root / "memory", ["memory.limit_in_bytes"]) if controllers else (root, ["memory.max", "memory.high"])
-        )
         relative = Path(group.lstrip("/"))
-        for folder in (base / folder for folder in (relative, *relative.parents)):
+        for level in (relative, *relative.parents):
+            folder = base / level
             for name in names:
                 with suppress(OSError, ValueError):  # no such file, or "max"
                     yield int((folder / name).read_text()) - _held_by_programs(folder)
@@ -62,12 +68,17 @@ def request_pages(spans: Spans) -> None:
     """Start reading the spans' pages from disk, without waiting for them."""
     starts = spans.addresses - spans.addresses % mmap.PAGESIZE
     lengths = np.where(spans.sizes > 0, spans.addresses + spans.sizes - starts, 0)
+
+    # A long span is cut into several ranges.
     counts = -(-lengths // _LONGEST_RANGE)
-    skipped = (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)) * _LONGEST_RANGE
-    ranges = np.stack(
-        [np.repeat(starts, counts) + skipped, np.minimum(np.repeat(lengths, counts) - skipped, _LONGEST_RANGE)], axis=1
-    )
-    for start, length in ranges[_request_together(ranges) :].tolist():
+    firsts = np.cumsum(counts) - counts
+    skipped = (np.arange(counts.sum()) - np.repeat(firsts, counts)) * _LONGEST_RANGE
+    range_starts = np.repeat(starts, counts) + skipped
+    range_lengths = np.minimum(np.repeat(lengths, counts) - skipped, _LONGEST_RANGE)
+    ranges = np.stack([range_starts, range_lengths], axis=1)
+
+    requested = _request_together(ranges)
+    for start, length in ranges[requested:].tolist():
         libc.madvise(start, length, mmap.MADV_WILLNEED)
 
 

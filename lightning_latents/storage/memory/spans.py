@@ -20,13 +20,16 @@ _LARGEST_WINDOW = 2**62
 _MOST_ITEMS_UNDER_GIL = 500  # NumPy keeps the GIL for so few items of a flat array, however large they are
 _LARGEST_ITEM = 2**30
 # torch copies a longer row with a slower loop, and wakes its threads for each one.
-_LONGEST_MEMCPY, _SHORTEST_QUICK_PIECE = 2**15 - 1, 2**12
+_LONGEST_MEMCPY = 2**15 - 1
+_SHORTEST_QUICK_PIECE = 2**12
 _PIECE = 64
 _UP_TO = np.tri(_PIECE, dtype=bool)  # line `i` is true up to place `i`
 
 
 @dataclass(frozen=True)
 class Spans:
+    """Byte ranges in memory, with the maps or buffers that they lie in as `owners`."""
+
     addresses: Ints
     sizes: Ints
     owners: tuple[object, ...]
@@ -52,9 +55,11 @@ class Spans:
     @classmethod
     def merge(cls, count: int, parts: Sequence[tuple[Ints | slice, "Spans"]]) -> "Spans":
         """Put each part's spans at the given places among `count`."""
-        addresses, sizes = np.zeros(count, np.int64), np.zeros(count, np.int64)
+        addresses = np.zeros(count, np.int64)
+        sizes = np.zeros(count, np.int64)
         for places, part in parts:
-            addresses[places], sizes[places] = part.addresses, part.sizes
+            addresses[places] = part.addresses
+            sizes[places] = part.sizes
         return cls(addresses, sizes, tuple(part.owners for _, part in parts))
 
     def __len__(self) -> int:
@@ -107,19 +112,27 @@ class Spans:
 
         # Reading beyond a span's end is harmless within a page, but the next page may not exist.
         filled = np.flatnonzero(counts)
-        lasts, excess = ends[filled] - 1, (counts * piece - self.sizes)[filled]
+        lasts = ends[filled] - 1
+        excess = (counts * piece - self.sizes)[filled]
         addresses[lasts[excess == piece]] = _UP_TO.ctypes.data  # nothing of these is kept, so any memory will do
-        crosses = (((addresses[lasts] + piece - 1) & (mmap.PAGESIZE - 1)) < excess) & (excess < piece)
-        lasts, excess = lasts[crosses], excess[crosses]
+        last_byte_in_page = (addresses[lasts] + piece - 1) & (mmap.PAGESIZE - 1)
+        crosses = (last_byte_in_page < excess) & (excess < piece)
+
+        # Pieces that would cross into it are read from further back, and then rotated into place.
+        lasts = lasts[crosses]
+        excess = excess[crosses]
         addresses[lasts] -= excess
         pieces = Rows(addresses, piece, self.owners).copy(slice(None))
         if len(lasts):
-            pieces[lasts] = np.take_along_axis(pieces[lasts], (np.arange(piece) + excess[:, None]) % piece, axis=1)
+            rotation = (np.arange(piece) + excess[:, None]) % piece
+            pieces[lasts] = np.take_along_axis(pieces[lasts], rotation, axis=1)
         return pieces, firsts
 
     def to_bytes(self) -> list[bytes]:
         buffer, starts = self.gather_uneven()
-        return list(map(buffer.tobytes().__getitem__, map(slice, starts.tolist(), (starts + self.sizes).tolist())))
+        stops = starts + self.sizes
+        slices = map(slice, starts.tolist(), stops.tolist())
+        return list(map(buffer.tobytes().__getitem__, slices))
 
 
 def out_of_range(offsets: Ints | int, sizes: Ints | int, limits: Ints | int) -> npt.NDArray[np.bool_]:
@@ -131,11 +144,14 @@ class Rows:
     """Spans of one size, as indices into a window on all memory between the lowest and the highest of them."""
 
     def __init__(self, addresses: Ints, size: int, owners: object) -> None:
-        self._addresses, self._size, self._owners = addresses, size, owners
+        self._addresses = addresses
+        self._size = size
+        self._owners = owners
         self._window: Bytes | None = None
         if size and len(addresses):
             start = int(addresses.min())
-            self._indices, length = addresses - start, int(addresses.max()) - start + 1
+            length = int(addresses.max()) - start + 1
+            self._indices = addresses - start
             if length * size <= _LARGEST_WINDOW:
                 self._window = np.asarray(_Window(start, length, size))
 
@@ -153,7 +169,8 @@ class Rows:
         copied: Bytes
         if len(indices) > _MOST_ITEMS_UNDER_GIL and self._size <= _LARGEST_ITEM:
             # With a row as one item, NumPy's loop is up to twice as quick.
-            copied = self._window.view(f"V{self._size}")[:, 0][indices].view(np.uint8).reshape(-1, self._size)
+            items = self._window.view(f"V{self._size}")[:, 0]
+            copied = items[indices].view(np.uint8).reshape(-1, self._size)
         else:
             copied = self._window[indices]
         return copied
@@ -174,18 +191,22 @@ def _select_into(window: Bytes, indices: Ints, out: Bytes) -> None:
     """NumPy cannot index into a given buffer, and `np.take` would first copy the whole window."""
     import torch
 
-    (length, size), piece = window.shape, _quick_piece(window.shape[1])
+    length, size = window.shape
+    piece = _quick_piece(size)
     if piece < size and out.flags.c_contiguous:
         window = np.asarray(_Window(window.ctypes.data, length + size - piece, piece))
-        indices, out = (indices[:, None] + np.arange(0, size, piece)).reshape(-1), out.reshape(-1, piece)
+        indices = (indices[:, None] + np.arange(0, size, piece)).reshape(-1)
+        out = out.reshape(-1, piece)
     torch.index_select(torch.from_numpy(window), 0, torch.from_numpy(indices), out=torch.from_numpy(out))
 
 
 @lru_cache(maxsize=256)
 def _quick_piece(size: int) -> int:
     """The longest equal part of a row that torch copies with `memcpy`. The whole row, if it has none."""
-    counts = np.arange(-(-size // _LONGEST_MEMCPY), size // _SHORTEST_QUICK_PIECE + 1)
-    return size // int(next(iter(counts[size % counts == 0]), 1))
+    fewest = -(-size // _LONGEST_MEMCPY)
+    counts = np.arange(fewest, size // _SHORTEST_QUICK_PIECE + 1)
+    divisors = counts[size % counts == 0]
+    return size // int(divisors[0]) if len(divisors) else size
 
 
 class _Window:

@@ -26,7 +26,7 @@ class RemoteFile(FetchedFile):
     is_remote = True
 
     def __init__(self, store: Store, key: str, stat: Stat, cache: Cache, head: tuple[LocalFile, int] | None) -> None:
-        super().__init__(store.url(key), identity(store.url(key), stat), stat.size, cache.shards)
+        super().__init__(store.url(key), identity(store.url(key), stat), stat.size, cache)
         self._store, self._key, self._stat, self._head = store, key, stat, head
 
     def read(self, offset: int, size: int) -> bytes:

@@ -1,0 +1,131 @@
+"""A file that is replaced or rewritten during a run gives its old values or an error, and never the new bytes."""
+
+import os
+import pickle
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from lightning_latents import LatentDataset, LatentLoader, LatentsError, LatentWriter, Source
+from tests.formats.arrays_support import deflated_npz, write
+from tests.formats.indexed_support import write_mds
+
+SHARDS = 20  # more than the few that each read looks at in turn
+CHANGED = r"changed during the run|truncated or replaced|is not the shard"
+
+
+def as_files(files):
+    return lambda folder, x: write(folder, {name: data for n in range(SHARDS) for name, data in files(n, x).items()})
+
+
+def as_mds(folder, x):
+    write_mds(folder, {"x": ("ndarray:int32:4", 16)}, [[[row.tobytes()] for row in x]] * SHARDS)
+
+
+def as_ours(folder, x):
+    with LatentWriter(folder, shard_size=x.nbytes) as writer:
+        for _ in range(SHARDS):
+            writer.write({"x": x})
+
+
+FORMATS = {
+    "npy": as_files(lambda n, x: {f"x_shard{n:02}.npy": x}),
+    "big-endian npy": as_files(lambda n, x: {f"x_shard{n:02}.npy": x.astype(x.dtype.newbyteorder(">"))}),
+    "safetensors": as_files(lambda n, x: {f"shard{n:02}.safetensors": {"x": x}}),
+    "pt": as_files(lambda n, x: {f"shard{n:02}.pt": {"x": torch.from_numpy(x)}}),
+    "deflated npz": as_files(lambda n, x: {f"shard{n:02}.npz": deflated_npz({"x": x})}),
+    "tar": as_files(lambda n, x: {f"{n:02}.tar": {f"{n}-{row}.x.npy": x[row] for row in range(len(x))}}),
+    "parquet": as_files(lambda n, x: {f"{n:02}.parquet": {"x": list(x)}}),
+    "arrow": as_files(lambda n, x: {f"{n:02}.arrow": {"x": list(x)}}),
+    "mds": as_mds,
+    "latents": as_ours,
+}
+
+
+def replace(new, old):
+    """Even the size and the time of modification may stay, as with `rsync -t`."""
+    status = old.stat()
+    os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
+    while new.stat().st_ctime_ns == status.st_ctime_ns:  # the clock may not tick during a quick test
+        os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
+    new.replace(old)
+
+
+def rewrite(new, old):
+    shutil.copyfile(new, old)
+
+
+@pytest.fixture
+def opened(tmp_path):
+    """Opens shards of ones. The function that comes with them swaps a late shard for other bytes of another dtype."""
+
+    def opened(format="safetensors", **options):
+        old, new = tmp_path / "old", tmp_path / "new"
+        FORMATS[format](old, np.ones((3, 4), np.int32))
+        FORMATS[format](new, np.full((3, 4), 7, np.float32))
+        name = sorted(path.name for path in old.iterdir() if path.suffix != ".json" and path.is_file())[-2]
+        os.utime(old / name, (1e9, 1e9))  # the clock may not tick during a quick test
+        dataset = LatentDataset(Source(old, cache_dir=tmp_path / "cache", **options))
+        return dataset, lambda how: how(new / name, old / name)
+
+    return opened
+
+
+def assert_old_values_or_an_error(batches):
+    try:
+        for batch in batches:
+            assert batch["x"].unique().tolist() == [1]
+    except LatentsError as error:
+        assert re.search(CHANGED, str(error))
+
+
+@pytest.mark.parametrize("how", [replace, rewrite])
+@pytest.mark.parametrize("is_mapped", [False, True])
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_changed_shard_is_never_read_with_the_old_header(opened, format, is_mapped, how):
+    dataset, change = opened(format)
+    if is_mapped:
+        assert [dataset[row]["x"].tolist() for row in range(len(dataset))] == [[1] * 4] * len(dataset)
+    change(how)
+    assert_old_values_or_an_error(dataset[row] for row in reversed(range(len(dataset))))
+
+
+@pytest.mark.parametrize("options", [{}, {"copy_to_cache": True}], ids=str)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_names_the_shard_that_was_replaced(opened, options, workers):
+    dataset, change = opened(**options)
+    loader = LatentLoader(dataset, batch_size=3, shuffle=False, num_workers=workers)
+    change(replace)
+    with pytest.raises(LatentsError, match=r"shard18\.safetensors changed during the run"):
+        for batch in loader:
+            assert batch["x"].unique().tolist() == [1]
+
+
+def test_a_shard_that_is_rewritten_between_epochs_is_noticed_among_many(tmp_path):
+    write(tmp_path, {f"x_shard{n:03}.npy": np.ones((2, 4), np.int32) for n in range(300)})
+    os.utime(tmp_path / "x_shard290.npy", (1e9, 1e9))
+    loader = LatentLoader(LatentDataset(Source(tmp_path, layout="stacked")), batch_size=20, mode="eval")
+    assert len(list(loader)) == 30
+    np.save(tmp_path / "x_shard290.npy", np.full((2, 4), 7, np.float32))
+    with pytest.raises(LatentsError, match=r"x_shard290\.npy changed during the run"):
+        for batch in loader:
+            assert batch["x"].unique().tolist() == [1]
+
+
+def test_a_replaced_shard_keeps_its_values_until_its_map_is_dropped(opened):
+    dataset, change = opened()
+    row = len(dataset) - 4
+    assert dataset[row]["x"].tolist() == [1] * 4
+    change(replace)
+    assert dataset[row]["x"].tolist() == [1] * 4
+    with pytest.raises(LatentsError, match=r"shard18\.safetensors changed during the run"):
+        pickle.loads(pickle.dumps(dataset))[row]  # a copy has no maps
+
+
+def test_new_permissions_or_a_backup_by_hard_link_are_no_change(opened, tmp_path):
+    dataset, change = opened()
+    change(lambda new, old: (old.chmod(0o444), os.link(old, tmp_path / "backup")))
+    assert dataset[len(dataset) - 4]["x"].tolist() == [1] * 4
