@@ -18,7 +18,7 @@ import safetensors.numpy
 
 from lightning_latents import LatentDataset, LatentsError, Source
 from lightning_latents.cli.verify.checks import check_source
-from tests.formats.arrays_support import arrow_of, deflated_npz, encode, latent, latents, write, zip_of
+from tests.formats.arrays_support import arrow_of, deflated_npz, encode, latent, latents, refused, write, zip_of
 from tests.formats.indexed_support import assert_same, pick, read_all
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -72,6 +72,13 @@ def load_tar(path):
         return [[parsers[member.name[2:]](archive.extractfile(member).read())] for member in archive]
 
 
+def load_tokens(path):
+    """With neither its magic number nor its count, an llm.c file is a sound file of nanoGPT's bare tokens."""
+    magic, _, count = np.fromfile(path, "<i4", 3).tolist()
+    has_header = magic == 20240520 or count == 8
+    return [np.fromfile(path, "<u2", offset=1024 if has_header else 0).reshape(-1, 4).tolist()]
+
+
 def load_table(table):
     table.validate(full=True)
     return table.flatten().to_pydict().values()
@@ -82,7 +89,7 @@ LIBRARIES = {
     ".npy": lambda path: [load_npy(path.read_bytes())],
     ".safetensors": lambda path: [array.tolist() for array in safetensors.numpy.load_file(path).values()],
     ".tar": load_tar,
-    ".bin": lambda path: [np.fromfile(path, "<u2", offset=1024).reshape(-1, 4).tolist()],
+    ".bin": load_tokens,
     ".parquet": lambda path: load_table(pq.read_table(path)),
     "a.arrow": lambda path: load_table(pa.ipc.open_file(path).read_all()),
     "zstd.arrow": lambda path: load_table(pa.ipc.open_file(path).read_all()),
@@ -147,3 +154,15 @@ def test_a_corrupt_file_among_rows_gives_no_other_values_and_spoils_no_other_row
         return [value for (value,) in columns_of([dataset[1]])]
 
     check_trials(tmp_path, f"1{name}", read_second_row, layout="samples")
+
+
+@pytest.mark.parametrize("damaged", [b"1.npx", b"1.np/"])
+@pytest.mark.parametrize("name", ["a.zip", "a.npz"])
+def test_a_damaged_name_in_a_zips_directory_does_not_lose_a_row(name, damaged, tmp_path):
+    before, _, after = zip_of(MEMBERS).rpartition(b"1.npy")
+    refused(write(tmp_path, {name: before + damaged + after}), "not a valid zip", layout="samples")
+
+
+def test_a_number_that_is_no_character_is_not_read_as_another(tmp_path):
+    content = encode("a.npy", np.array(["a", "b"]))[:-1] + b"\xa8"
+    refused(write(tmp_path, {"a.npy": content}), "not valid text")

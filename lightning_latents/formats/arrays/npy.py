@@ -4,6 +4,7 @@ import io
 import json
 import math
 import re
+import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -176,6 +177,9 @@ def _encode_strings(blob: Blob, header: Header) -> bytes:
     array = load(blob, header)
     try:
         if array.dtype.kind == "U":
+            # NumPy would cut a larger number down to some other character.
+            if np.frombuffer(array.tobytes(), "<u4").max(initial=0) > sys.maxunicode:
+                raise ValueError("not a code point")
             array = np.char.encode(array, "utf-8")
         strings = np.char.decode(array, "utf-8").tolist()
     except (ValueError, SystemError) as error:

@@ -26,12 +26,16 @@ def read_arrays(blob: Blob, allow_pickle: bool) -> Mapping[str, StoredArray]:
 def array_members(archive: Archive) -> dict[str, str]:
     """The name of each array, with that of its member."""
     members = {}
+    others = []
     for member in archive.members:
         stem, extension = split_name(member)
         if extension == "npy" and not is_hidden_member(member):
             members[stem] = member
+        else:
+            others.append(member)
     if not members:
         refuse_other_format(archive.blob, "npz", "zip")
         problem = f"holds no array, but {examples(archive.members)}" if archive.members else "holds no array"
         raise LatentsError(f"{archive.blob.label} {problem}. Remove it, or choose the other files with a glob.")
+    archive.check_unread(others)
     return members

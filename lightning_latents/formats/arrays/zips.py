@@ -8,8 +8,9 @@ import io
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import islice
 
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.arrays import magics
@@ -37,6 +38,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the magic, and the sizes of the nam
 _ENCRYPTED_FLAG = 0x1
 _UTF8_FLAG = 0x800
 _BEST_RATIO = 1032  # of the deflate format
+_MOST_UNREAD = 64
 _FIRST_PIECE = 4096
 _LARGEST_PIECE = 2**22
 
@@ -64,6 +66,8 @@ class Archive:
             self._check_entry(name, entry)
             if not name.endswith("/"):
                 self.members[name] = entry
+            elif entry.file_size:
+                self._find_bytes(name, entry)  # A folder has no bytes, so this may be a file with a damaged name.
 
     @property
     def has_crcs(self) -> bool:
@@ -79,12 +83,22 @@ class Archive:
         label = member_label(self.blob, name)
         if self.is_compressed(name):
             return Converted(label, entry.file_size, partial(self._read_pieces, name))
-        return Part(label, self.blob, self._find_bytes(name), entry.file_size)
+        return Part(label, self.blob, self._find_bytes(name, entry), entry.file_size)
 
     def compare_crc(self, name: str) -> None:
         """Read a member, and raise if it does not have its CRC."""
         for _ in self._read_pieces(name):
             pass
+
+    def check_unread(self, names: Iterable[str]) -> None:
+        """Check members that are passed over for their names, since a damaged name would lose a row in silence.
+
+        Each has its name in its own header too. Looking costs a read, so it is done only where they are few.
+        """
+        unread = list(islice(names, _MOST_UNREAD + 1))
+        if len(unread) <= _MOST_UNREAD:
+            for name in unread:
+                self._find_bytes(name, self.members[name])
 
     def _check_entry(self, name: str, entry: zipfile.ZipInfo) -> None:
         if len(name) > LONGEST_NAME:
@@ -106,9 +120,8 @@ class Archive:
             claim = f"{name!r} claims to hold {entry.file_size:,} bytes in {entry.compress_size:,}"
             raise not_valid(self.blob, "zip", claim)
 
-    def _find_bytes(self, name: str) -> int:
+    def _find_bytes(self, name: str, entry: zipfile.ZipInfo) -> int:
         """Where a member's bytes start: after a header of its own, whose size the directory does not give."""
-        entry = self.members[name]
         name_start = entry.header_offset + _LOCAL_HEADER.size
         if name_start <= self.blob.size:
             magic, name_size, extra_size = _LOCAL_HEADER.unpack(self.blob.read(entry.header_offset, _LOCAL_HEADER.size))

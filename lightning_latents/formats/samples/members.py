@@ -166,6 +166,8 @@ class _FilesAsRows(Contents):
         rows = group_rows(blob.label, names, webdataset=format == "tar")
         loose = find_loose_files(names, rows) if format == "zip" else {}
         self._roles = rows.roles | loose
+        if self._zip is not None:
+            self._zip.check_unread(set(names).difference(*self._roles.values()))
         self.loose_fields = list(loose)
         self.keys = rows.keys
         self.array_fields = set()
