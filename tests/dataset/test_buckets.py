@@ -35,7 +35,7 @@ def buckets_of(loader):
 
 
 def cached(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.glob("**/buckets/*") if path.stat().st_size > 1000}
+    return {path: path.stat().st_mtime_ns for path in folder.glob("**/buckets/[!.]*") if path.stat().st_size > 1000}
 
 
 def test_every_rank_gets_one_shape_in_a_step_with_mixtures_and_filters():

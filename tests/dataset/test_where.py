@@ -94,7 +94,7 @@ def test_where_reaches_nested_leaves_and_json_members():
 
 def lists_in(cache):
     """The cached lists of rows. One that was written again has another inode."""
-    return {(path, path.stat().st_ino) for path in cache.glob("**/rows/*") if path.stat().st_size > 200}
+    return {(path, path.stat().st_ino) for path in cache.glob("**/rows/[!.]*") if path.stat().st_size > 200}
 
 
 def test_a_filter_is_computed_once_and_changing_it_rewrites_nothing(tmp_path):

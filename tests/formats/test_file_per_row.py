@@ -199,7 +199,7 @@ def test_a_damaged_listing_is_named_and_a_deleted_one_made_again(tmp_path):
     folder, cache = numbered(tmp_path / "data"), tmp_path / "cache"
     time.sleep(1.5 * listing._FINE_TICK / 1e9)
     assert numbers(folder, cache_dir=cache) == list(range(12))
-    os.truncate(entry := next(path for path in (cache / "listings").iterdir() if not path.suffix), 100)
+    os.truncate(entry := next(path for path in (cache / "listings").glob("[!.]*") if not path.suffix), 100)
     refused(folder, f"{entry.name} is damaged. Delete the cache folder", cache_dir=cache)
     shutil.rmtree(cache)
     assert numbers(folder, cache_dir=cache) == list(range(12))

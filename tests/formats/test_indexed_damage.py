@@ -199,7 +199,7 @@ def test_a_shard_inflates_no_further_than_its_index_says(codec, tmp_path):
     edit_index(folder, lambda index: index["shards"][0]["raw_data"].update(bytes=1000))
     with pytest.raises(LatentsError, match=r"inflates? to .*1,000"):
         read_all(folder, cache_dir=tmp_path / "cache")
-    assert not any(path.stat().st_size for path in (tmp_path / "cache" / "shards").iterdir())
+    assert not any(path.stat().st_size for path in (tmp_path / "cache" / "shards").rglob("*") if path.is_file())
 
 
 def test_an_index_cannot_claim_a_shard_of_4_gib(tmp_path):
