@@ -77,14 +77,19 @@ def short_repr(config: Any) -> str:
         if name == "storage_options":  # an address or an account may be private
             arguments.append(f"{name}=...")
         elif name == first:
-            arguments.append(_shortened(value))
+            arguments.append(shortened(value))
         else:
-            arguments.append(f"{name}={_shortened(value)}")
+            arguments.append(f"{name}={shortened(value)}")
     return f"{type(config).__name__}({', '.join(arguments)})"
 
 
-def _shortened(value: object) -> str:
-    """The `repr` of a value, with only the first items of a long list."""
+def shortened(value: Any) -> str:
+    """The `repr` of a value, with only the first items of a long list, and only the shape of a large array."""
+    if isinstance(value, dict):
+        items = [f"{key!r}: {shortened(item)}" for key, item in value.items()]
+        return "{" + ", ".join(items) + "}"
+    if hasattr(value, "ndim") and math.prod(value.shape) > _ITEMS_SHOWN:
+        return f"<{type(value).__name__} of shape {tuple(value.shape)}>"
     if isinstance(value, list | tuple) and len(value) > _ITEMS_SHOWN:
         return f"[{examples(value, _ITEMS_SHOWN)} {len(value):,} in all]"
     if isinstance(value, set | frozenset) and len(value) > _ITEMS_SHOWN:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_latents.config.values import as_list
+from lightning_latents.config.values import as_list, shortened
 from lightning_latents.errors import LatentsError, suggest
 from lightning_latents.transforms.noise import check_seeds
 
@@ -23,8 +23,16 @@ class Transform:
     """
 
     def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={getattr(self, name)!r}" for name in inspect.signature(type(self)).parameters)
-        return f"{type(self).__name__}({arguments})"
+        """The call that would make it, with only the arguments that differ from their defaults."""
+        first, *others = inspect.signature(type(self)).parameters.values()
+        names = as_list(getattr(self, first.name))
+        arguments = [repr(names[0] if len(names) == 1 else names)]
+        for parameter in others:
+            text = shortened(getattr(self, parameter.name))
+            default = names[0] if parameter.name == "stream" else parameter.default
+            if text != repr(default):
+                arguments.append(f"{parameter.name}={text}")
+        return f"{type(self).__name__}({', '.join(arguments)})"
 
     def _error(self, message: str) -> LatentsError:
         return LatentsError(f"{type(self).__name__}: {message}")
