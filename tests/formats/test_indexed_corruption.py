@@ -168,3 +168,12 @@ def test_a_shard_with_rows_that_the_index_calls_empty_is_refused(name, tmp_path)
     (folder / "index.json").write_text(json.dumps(index))
     with pytest.raises(LatentsError, match=r"rows, but the index says 0|bytes, but its index says"):
         read_all(folder, cache_dir=tmp_path / "cache")
+
+
+def test_a_damaged_count_in_a_json_value_is_refused_for_its_size(tmp_path):
+    """LitData's own decoder would first make a list of this length, which takes 32 GiB."""
+    folder = write_litdata(tmp_path / "data", [{"x": torch.zeros(1), "tags": ["abc"]}])
+    (chunk,) = folder.glob("*.bin")
+    chunk.write_bytes(chunk.read_bytes().replace(u32(1, 3) + b"abc", u32(2**32 - 1, 3) + b"abc"))
+    with pytest.raises(LatentsError, match="its value needs 16 bytes, but has 12"):
+        read_all(folder)

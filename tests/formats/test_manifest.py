@@ -180,3 +180,13 @@ def test_changed_offsets_and_shapes_never_read_outside_their_field(data):
             if field == "blob":
                 start, stop = (shard["data_start"] + place for place in shard["tensors"]["blob"])
                 assert all(row["blob"] in original[start:stop] for row in rows[4:8])
+
+
+def test_a_lost_manifest_gets_no_advice_to_read_the_shards_as_plain_safetensors(tmp_path):
+    """That would give the bytes and offsets of each shard as one row."""
+    with LatentWriter(tmp_path / "data") as writer:
+        writer.write({"caption": ["a", "bc"]})
+    (manifest,) = (tmp_path / "data").glob("*.json")
+    manifest.unlink()
+    with pytest.raises(LatentsError, match=r"Copy the manifest too, or write the dataset again\.$"):
+        LatentDataset(tmp_path / "data")

@@ -73,7 +73,9 @@ class RowTable(IndexedTable):
             try:
                 cells[name] = self._headers[name].strip(spans, fronts) if name in self._headers else Cells(spans)
             except BadRow as bad:
-                raise self._bad_field(name, int(rows[bad.row]), bad) from None
+                # With `flatten`, `exclude` counts other rows than these. `verify` gives the numbers that it takes.
+                way_out = "To leave such rows out of a new run, list them with `lightning-latents verify`."
+                raise LatentsError(f"{self._describe_bad(name, int(rows[bad.row]), bad)} {way_out}") from None
         return cells
 
     def _columns(self, rows: Ints, names: Sequence[str]) -> dict[str, tuple[Spans, Spans]]:
@@ -134,11 +136,8 @@ class RowTable(IndexedTable):
                 f"its fields need {size:,}. Restore the file, or write it again with the same fields in every row."
             )
 
-    def _bad_field(self, name: str, row: int, bad: BadRow) -> LatentsError:
-        return LatentsError(
-            f"Field {name!r} of row {row} ({self.file_of(row)}) {bad.problem}. "
-            "Restore the file or write it again. A new run can also leave the row out with exclude=."
-        )
+    def _describe_bad(self, name: str, row: int, bad: BadRow) -> str:
+        return f"Field {name!r} of row {row} ({self.file_of(row)}) {bad.problem}. Restore the file or write it again."
 
     def _stored_dtype(self, name: str, header: type[ArrayHeader]) -> str:
         """The dtype of the first array in a column where each row records its own."""
@@ -156,7 +155,7 @@ class RowTable(IndexedTable):
                     row = int(rows[first[0]])
                     return header.dtype_of(spans[first].to_bytes()[0])
         except BadRow as bad:
-            raise self._bad_field(name, row, bad) from None
+            raise LatentsError(self._describe_bad(name, row, bad)) from None
         finally:
             self.files.release()
         return "uint8"

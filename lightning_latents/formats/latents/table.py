@@ -83,8 +83,8 @@ def _read_manifest(folder: Folder) -> tuple[Manifest, File]:
         )
     if file is None:
         raise LatentsError(
-            f"{folder.label} has no {MANIFEST}, so its shards may be only a part of the dataset. Copy the manifest "
-            'too, or set format="safetensors" to read the shards as they are.'
+            f"{folder.label} has no {MANIFEST}, which lists its shards and says how their bytes make rows. "
+            "Copy the manifest too, or write the dataset again."
         )
     if file.size > _LARGEST_MANIFEST:
         raise LatentsError(f"{file.label} has {file.size:,} bytes, too many for a manifest. Restore it.")
