@@ -1,4 +1,7 @@
 import json
+import os
+import sys
+import warnings
 from argparse import Namespace
 from pathlib import Path
 
@@ -7,9 +10,10 @@ import torch
 import yaml
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
-from lightning_latents import LatentDataModule
+from lightning_latents import LatentDataModule, LatentDataset, LatentLoader
 from lightning_latents.cli import main
 from tests.support.data import numbered
+from tests.support.ranks import run_ranks
 from tests.trainer.judge import SaveAlways, fit
 
 DATA = {"train": ["a", {"path": "b", "exclude": [0]}], "val_fraction": 0.1, "global_batch_size": 8, "seed": 5}
@@ -17,9 +21,9 @@ DATA = {"train": ["a", {"path": "b", "exclude": [0]}], "val_fraction": 0.1, "glo
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def write_config(**changes):
+def write_config(trainer=None, **changes):
     data = {"class_path": "lightning_latents.LatentDataModule", "init_args": DATA | {"epoch_size": None} | changes}
-    trainer = {"devices": [0, 1], "accumulate_grad_batches": 2, "limit_train_batches": None}
+    trainer = trainer or {"devices": [0, 1], "accumulate_grad_batches": 2, "limit_train_batches": None}
     Path("config.yaml").write_text(yaml.safe_dump({"trainer": trainer, "data": data}))
 
 
@@ -121,3 +125,117 @@ def test_bad_input_is_named(run, trace):
     assert "no rank 2 among 2" in trace("--rank", 2, status=2)
     write_config(train=None)
     assert "names no training data" in trace(status=2)
+
+
+def save_as_deepspeed(checkpoint, path):
+    """DeepSpeed's engine merges its caller's state into its own. Its `global_steps` is not the Trainer's count."""
+    own = {"module": {"weight": torch.ones(2)}, "param_shapes": [{"weight": torch.Size([2])}], "global_steps": 99}
+    client_state = {key: value for key, value in checkpoint.items() if key not in ("state_dict", "optimizer_states")}
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    torch.save(own | client_state, path)
+
+
+@pytest.mark.parametrize("name", ["mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt"])
+def test_the_state_is_found_in_deepspeeds_folder(run, trace, name):
+    steps, paths = run
+    save_as_deepspeed(torch.load(paths[5]), f"last.ckpt/checkpoint/{name}")
+    for given in ("last.ckpt", "last.ckpt/checkpoint", f"last.ckpt/checkpoint/{name}"):
+        assert ids_in(trace(given, "--step", 7, "--json")) == steps[7]
+
+
+def test_a_folder_with_no_state_or_with_those_of_two_saves_is_refused(run, trace):
+    assert "is no sharded checkpoint" in trace(".", status=2)
+    save_as_deepspeed(torch.load(run[1][0]), "last.ckpt/checkpoint/mp_rank_00_model_states.pt")
+    save_as_deepspeed(torch.load(run[1][5]), "last.ckpt/checkpoint/zero_pp_rank_0_mp_rank_00_model_states.pt")
+    assert "several saves" in trace("last.ckpt", status=2)
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("made",)
+
+
+def test_code_in_a_folders_checkpoint_runs_only_with_permission(run, trace):
+    checkpoint = torch.load(run[1][5]) | {"ds_config": MakesAFolder()}
+    save_as_deepspeed(checkpoint, "last.ckpt/checkpoint/mp_rank_00_model_states.pt")
+    assert "pass --allow-pickle" in trace("last.ckpt", status=2)
+    assert not Path("made").exists()
+    assert trace("last.ckpt", "--allow-pickle").startswith("Epoch 1: 16 of 36 rows done")
+    assert Path("made").exists()
+
+
+class Hyperparameters:
+    pass
+
+
+def test_a_missing_class_is_not_called_damage(run, trace, monkeypatch):
+    torch.save(torch.load(run[1][5]) | {"hyper_parameters": Hyperparameters()}, "last.ckpt")
+    monkeypatch.delattr(sys.modules[__name__], "Hyperparameters")
+    assert "class cannot be imported" in trace("last.ckpt", "--allow-pickle", status=2)
+
+
+def save_with_fabric(train, path):
+    """Saves after three batches, and returns the fourth."""
+    from lightning.fabric import Fabric
+    from lightning.fabric.strategies import ModelParallelStrategy
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    def parallelize(model, mesh):
+        return parallelize_module(model, mesh["tensor_parallel"], ColwiseParallel())
+
+    strategy = ModelParallelStrategy(parallelize, data_parallel_size=1, tensor_parallel_size=2)
+    fabric = Fabric(accelerator="cpu", devices=2, strategy=strategy)
+    fabric.launch()
+    model = fabric.setup(torch.nn.Linear(2, 2))
+    loader = LatentLoader(LatentDataset(train), batch_size=4, rank=0, world_size=1)
+    batches = iter(loader)
+    for _ in range(3):
+        next(batches)
+    fabric.save(path, {"model": model, "loader": loader.state_dict()})
+    return next(batches)["id"].tolist()
+
+
+def test_the_state_is_found_in_fabrics_sharded_folder(tmp_path, monkeypatch, trace):
+    monkeypatch.chdir(tmp_path)
+    train = numbered(tmp_path / "a", 30)
+    following, _ = run_ranks(save_with_fabric, 2, train, tmp_path / "sharded")
+    assert len(list(Path("sharded").glob("*.distcp"))) == 2
+    Path("config.yaml").write_text("{train: a, batch_size: 4}")
+    report = trace("sharded", "--json")
+    assert report["position"] == 12
+    assert ids_in(report) == sorted(following)
+
+
+MESH = "lightning.pytorch.strategies.ModelParallelStrategy"
+
+
+@pytest.mark.parametrize(
+    ("trainer", "ranks"),
+    [
+        ({"devices": 2, "num_nodes": 2}, 4),
+        ({"devices": "3,"}, 1),
+        ({"devices": "4"}, 4),
+        ({"devices": "auto", "accelerator": "cpu", "num_nodes": 2}, 2),
+        ({"devices": 8, "num_nodes": 2, "strategy": MESH}, 2),
+        ({"devices": "auto", "strategy": {"class_path": MESH, "init_args": {"data_parallel_size": 4}}}, 4),
+        ({"devices": "auto"}, None),
+        ({"devices": -1, "accelerator": "gpu", "num_nodes": 2}, None),
+    ],
+)
+def test_the_ranks_are_counted_only_where_the_config_settles_them(tmp_path, monkeypatch, trace, trainer, ranks):
+    monkeypatch.chdir(tmp_path)
+    write_config(trainer, train=numbered(tmp_path / "a", 30))
+    if ranks is None:
+        assert "Give --world-size" in trace(status=2)
+    else:
+        assert trace("--json")["layout"]["world_size"] == ranks
+    assert trace("--world-size", 8, "--json")["layout"]["world_size"] == 8
+
+
+def test_a_trainer_with_no_devices_gets_a_warning(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_config({"max_epochs": 1}, train=numbered(tmp_path / "a", 30))
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        assert main(["trace", "config.yaml"]) == 0
+    assert "warning: The config has no trainer.devices" in capsys.readouterr().err

@@ -20,12 +20,12 @@ from lightning_latents.order.training import TrainingPlan, whole_epoch
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("config", metavar="CONFIG", help="a LightningCLI config, or a YAML file with LatentDataModule's arguments")
-    add("checkpoint", metavar="CHECKPOINT", nargs="?", help="from the Trainer, Fabric or torch.save; else a fresh run")
+    add("checkpoint", metavar="CHECKPOINT", nargs="?", help="a file or a sharded folder; without it, a fresh run")
     add("--epoch", type=int, help="the epoch of --batch; by default the checkpoint's")
     which = parser.add_mutually_exclusive_group().add_argument
     which("--batch", type=int, help="show the batch with this batch_idx; by default the next one")
     which("--step", type=int, help="show all batches of the optimizer step with this global_step")
-    add("--world-size", type=int, help="data-parallel ranks; by default trainer.devices x trainer.num_nodes, or 1")
+    add("--world-size", type=int, help="data-parallel ranks; by default trainer.devices x trainer.num_nodes")
     add("--accumulate", type=int, help="batches per step; by default trainer.accumulate_grad_batches")
     add("--rank", type=int, help="show this rank alone")
     add("--allow-pickle", action="store_true", help="open a checkpoint that holds objects, which can run any code")
