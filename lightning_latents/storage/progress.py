@@ -1,7 +1,7 @@
-"""A progress bar for files that are being written to the cache.
+"""Progress bars on stderr, for a terminal or a notebook.
 
-Ranks, workers and threads share one terminal. So the bar is one line, drawn by a single write with no lock or thread:
-whoever is working draws over the others, and a fork or a kill leaves nothing to clean up.
+rich lays the bar out, but its live display is not used. Ranks, workers and threads share one terminal, so a bar is one
+line, drawn by a single write: whoever is working draws over the others, and a fork or a kill leaves nothing to undo.
 """
 
 import io
@@ -13,48 +13,107 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
 _SILENT_SECONDS = 0.5
-_INTERVAL = 0.1
-_BAR_WIDTH = 20
-_CLEAR_LINE = "\r\x1b[K"
+_SECONDS_BETWEEN_DRAWINGS = 0.1
 
 _busy_seconds = 0.0  # over all of this process's files: a quick job stays silent, and many small files do not
 
 
+def can_show_bars() -> bool:
+    """False where stderr is a log."""
+    if sys.stderr is None:
+        return False
+    is_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    return is_terminal or _is_notebook()
+
+
+def _is_notebook() -> bool:
+    return Console().is_jupyter
+
+
+class Bar:
+    """One line: the action, a bar, a few words on the state, and the time left."""
+
+    def __init__(self, action: str) -> None:
+        # Jupyter's own display would need ipywidgets, and a notebook shows a terminal's colours and returns as well.
+        self._console = Console(file=io.StringIO(), force_terminal=True, force_jupyter=False)
+        self._console.width -= 1  # a full line would wrap
+        state = TextColumn("{task.description}", markup=False)
+        columns = TextColumn(action, markup=False), BarColumn(20), state, TimeRemainingColumn()
+        self._progress = Progress(*columns, console=self._console)
+        self._task = self._progress.add_task("", total=1)
+        self._drawn_at: float | None = None
+
+    def show(self, share: float, state: str) -> None:
+        """`share` is the part that is done, from 0 to 1."""
+        now = time.monotonic()
+        if self._drawn_at is not None and now - self._drawn_at < _SECONDS_BETWEEN_DRAWINGS and share < 1:
+            return
+        self._drawn_at = now
+        self._progress.update(self._task, completed=share, description=state)
+        with self._console.capture() as drawing:
+            self._console.print(self._progress)
+        _write(self._blank() + drawing.get().rstrip("\n"))
+
+    def wipe(self) -> None:
+        if self._drawn_at is not None:
+            _write(self._blank())
+
+    def _blank(self) -> str:
+        """A notebook does not know the terminal's code for clearing a line."""
+        return f"\r{' ' * self._console.width}\r"
+
+
+def _write(text: str) -> None:
+    # A terminal that has gone must not end the run.
+    with suppress(OSError):
+        if sys.stderr.isatty():
+            # The stream has a lock, which a fork in another thread would leave locked in the child.
+            os.write(sys.stderr.fileno(), text.encode(errors="replace"))
+        elif _is_notebook():
+            print(text, end="", file=sys.stderr, flush=True)
+
+
 @dataclass(frozen=True)
 class Task:
+    """A file that is being written to the cache."""
+
     label: str
     size: int | None = None
     place: tuple[int, int] | None = None  # the file's number among its dataset's, and their count
 
-    def line(self, written: int) -> str:
-        done = min(written / self.size, 1.0) if self.size else 0.0
-        counter = ""
-        if self.place:
-            number, count = self.place
-            done, counter = (number + done) / count, f"shard {number + 1:,} of {count:,}, "
-        bar = f"[{'#' * round(done * _BAR_WIDTH):-<{_BAR_WIDTH}}] " if self.size or self.place else ""
-        # `ascii` keeps control codes out of the terminal, and makes every character one column wide.
-        return f"Caching {bar}{counter}{written / 1e6:,.0f} MB {self.label.rpartition('/')[2]!a}"
+    def share(self, written: int) -> float:
+        of_file = min(written / self.size, 1.0) if self.size else 0.0
+        number, count = self.place or (0, 1)
+        return (number + of_file) / count
+
+    def state(self, written: int) -> str:
+        name = self.label.rpartition("/")[2]
+        state = f"{written / 1e6:,.0f} MB {name!a}"  # `ascii` keeps control codes out of the terminal
+        if self.place is None:
+            return state
+        number, count = self.place
+        return f"shard {number + 1:,} of {count:,}, {state}"
 
 
 class ProgressWriter(io.BufferedWriter):
-    """A new file that shows how far it has come, if stderr is a terminal."""
+    """A new file that shows how far it has come."""
 
     def __init__(self, path: Path, task: Task | None) -> None:
-        self._task = task if task and _is_terminal() else None
+        self._task = task if task and can_show_bars() else None
+        self._bar: Bar | None = None
         self._started = time.monotonic()
-        self._drawn_at: float | None = None
         super().__init__(io.FileIO(path, "w"))
 
     def write(self, data: Any, /) -> int:
         count = super().write(data)
-        if self._task:
-            now = time.monotonic()
-            is_due = self._drawn_at is None or now - self._drawn_at >= _INTERVAL
-            if is_due and _busy_seconds + now - self._started >= _SILENT_SECONDS:
-                self._drawn_at = now
-                _draw(self._task.line(self.tell()))
+        if self._task and _busy_seconds + time.monotonic() - self._started >= _SILENT_SECONDS:
+            self._bar = self._bar or Bar("Caching")
+            written = self.tell()
+            self._bar.show(self._task.share(written), self._task.state(written))
         return count
 
     def close(self) -> None:
@@ -62,18 +121,6 @@ class ProgressWriter(io.BufferedWriter):
         if self._task:
             self._task = None
             _busy_seconds += time.monotonic() - self._started
-            if self._drawn_at is not None:
-                _draw("")
+            if self._bar:
+                self._bar.wipe()
         super().close()
-
-
-def _is_terminal() -> bool:
-    return sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-
-
-def _draw(line: str) -> None:
-    # A terminal that has gone must not end the run.
-    with suppress(OSError):
-        descriptor = sys.stderr.fileno()
-        columns = os.get_terminal_size(descriptor).columns or 80
-        os.write(descriptor, (_CLEAR_LINE + line[: columns - 1]).encode())

@@ -50,7 +50,7 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in ({"content-length": len(body)} | headers).items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
 
 
@@ -65,7 +65,7 @@ def serving(server):
 
 
 class Proxy(Quiet):
-    """`fault(request)` gives None, one of `FAULTS`, a status, "flip" or "echo"."""
+    """`fault(request)` gives None, one of `FAULTS`, a status, "flip", "echo" or "slow down"."""
 
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), _Forward)
@@ -93,6 +93,8 @@ class _Forward(Handler):
         if fault == "echo":  # as S3 does when a signature is wrong
             body = f"<Error><Code>SignatureDoesNotMatch</Code><Request>{self.headers}</Request></Error>"
             return self.answer(403, {}, body.encode())
+        if fault == "slow down":  # S3's rate limit
+            return self.answer(503, {}, b"<Error><Code>SlowDown</Code></Error>")
         if fault and fault.isdigit():
             return self.answer(int(fault), {}, b"<Error><Code>Injected</Code></Error>")
         if fault in ("drop", "stall"):

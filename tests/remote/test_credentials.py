@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from lightning_latents import Join, LatentDataset, LatentsError, Source
+from lightning_latents.storage.remote import aws
 from tests.remote.proxy import Handler, Quiet, serving
 from tests.remote.servers import ENVIRONMENT
 from tests.remote.support import checked_ids, flat, heavy, loader_of
@@ -114,6 +115,53 @@ def test_a_profile_gives_the_keys_the_region_and_the_endpoint(small, proxy, monk
     monkeypatch.setenv("AWS_PROFILE", "lba")
     with pytest.raises(LatentsError, match=r"s3://data/small: the AWS profile 'lba' .*ProfileNotFound"):
         LatentDataset(small.url)
+
+
+@pytest.fixture
+def profile(monkeypatch, tmp_path):
+    """Writes the default profile, which then is all that can name an endpoint."""
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    return lambda text: (tmp_path / "config").write_text(f"[default]\n{text}\n")
+
+
+ELSEWHERE = "http://127.0.0.1:1"
+SERVICES = "services = lab\n[services lab]\n{} =\n  endpoint_url = {}"
+
+
+def test_the_services_section_of_a_profile_gives_the_endpoint(small, proxy, profile, monkeypatch):
+    profile(f"endpoint_url = {ELSEWHERE}\n" + SERVICES.format("s3", proxy.endpoint))
+    monkeypatch.setenv("AWS_ENDPOINT_URL_STS", ELSEWHERE)
+    assert len(LatentDataset(Source(small.url, storage_options={"retries": 0}))) == small.rows
+
+
+def test_an_endpoint_in_the_options_is_never_overruled_in_silence(small, proxy, monkeypatch):
+    source = Source(small.url, storage_options={"endpoint": proxy.endpoint, "retries": 0})
+    monkeypatch.setenv("AWS_ENDPOINT_URL", ELSEWHERE)
+    assert len(LatentDataset(source)) == small.rows
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", ELSEWHERE)
+    with pytest.raises(LatentsError, match=f"{proxy.endpoint}, but AWS_ENDPOINT_URL_S3 .* {ELSEWHERE}. Unset"):
+        LatentDataset(source)
+
+
+@pytest.mark.parametrize(
+    ("variables", "text", "expected"),
+    [
+        ({"AWS_ENDPOINT_URL_STS": ELSEWHERE}, "", None),
+        ({}, SERVICES.format("sts", ELSEWHERE), None),
+        ({"AWS_ENDPOINT_URL_S3": "http://127.0.0.1:2", "AWS_ENDPOINT_URL": ELSEWHERE}, "", "http://127.0.0.1:2"),
+        ({"AWS_ENDPOINT_URL": "http://127.0.0.1:2"}, SERVICES.format("s3", ELSEWHERE), "http://127.0.0.1:2"),
+        ({}, f"ignore_configured_endpoint_urls = true\nendpoint_url = {ELSEWHERE}", None),
+        ({"AWS_ENDPOINT_URL": ELSEWHERE}, "ignore_configured_endpoint_urls = true", "https://s3.amazonaws.com"),
+    ],
+)
+def test_the_endpoint_is_the_one_that_botocore_resolves(profile, monkeypatch, variables, text, expected):
+    """Only the value is looked at, so that no request can leave the machine."""
+    profile(text)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    endpoint = aws.complete_options({}).get("endpoint")
+    assert (endpoint and endpoint.replace(".us-east-1", "")) == expected
 
 
 def test_missing_credentials_are_named_and_a_public_bucket_needs_none(small, proxy, no_keys):

@@ -9,14 +9,19 @@ from collections import Counter
 import pytest
 
 from lightning_latents import LatentDataset, LatentsError, Source
-from lightning_latents.storage.remote import store
+from lightning_latents.storage.remote import retries
+from lightning_latents.storage.remote.ranges import in_parallel
+from lightning_latents.storage.remote.store import Store
 from tests.remote.proxy import FAULTS
 from tests.remote.support import cached_files, checked_ids, heavy, loader_of, write_shards
 
 
 @pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr(store, "_FIRST_PAUSE", 0.001)
+def pauses(monkeypatch):
+    """The seconds of each pause between attempts. They are noted, and not waited for."""
+    seconds = []
+    monkeypatch.setattr(retries, "pause", seconds.append)
+    return seconds
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -97,15 +102,43 @@ def test_the_epoch_goes_on_after_an_error_once_the_store_is_back(small, proxy):
     assert found + checked_ids(loader) == checked_ids(loader_of(small.folder, {"shuffle": False}))
 
 
-def test_pauses_double_up_to_a_bound(small, proxy, monkeypatch):
-    pauses = []
-    monkeypatch.setattr(store, "_FIRST_PAUSE", 0.1)
-    monkeypatch.setattr(store, "time", type("Clock", (), {"sleep": pauses.append, "time": time.time}))
-    proxy.fault = lambda request: "429"
-    with pytest.raises(LatentsError, match="in 11 attempts: HTTP 429"):
+def test_pauses_double_up_to_a_bound(small, proxy, pauses):
+    proxy.fault = lambda request: "500"
+    with pytest.raises(LatentsError, match="in 11 attempts: HTTP 500"):
         LatentDataset(small.url)
     longest = [0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 10, 10, 10]
     assert all(bound / 2 <= pause <= bound for pause, bound in zip(pauses, longest, strict=True))
+
+
+@pytest.mark.parametrize("fault", ["429", "slow down"])
+def test_a_rate_limit_of_five_minutes_is_waited_out(small, proxy, pauses, caplog, fault):
+    proxy.fault = lambda request: fault if sum(pauses) < 300 else None
+    assert len(LatentDataset(small.url)) == small.rows
+    assert 300 <= sum(pauses) <= 420
+    assert caplog.text.count("Waiting for a rate limit to pass: s3://data/small gives HTTP") == 1
+
+
+def test_a_rate_limit_that_never_ends_is_an_error(small, proxy):
+    proxy.fault = lambda request: "429"
+    with pytest.raises(LatentsError, match=r"in 11 attempts: HTTP 429.*Raise retries"):
+        LatentDataset(small.url)
+
+
+@pytest.mark.timeout(60)
+def test_an_interrupt_does_not_wait_for_the_rate_limits_of_other_threads(proxy, monkeypatch):
+    monkeypatch.undo()
+    proxy.fault = lambda request: "429"
+
+    def request(key):
+        if key is None:
+            while not proxy.requests:
+                time.sleep(0.01)
+            raise KeyboardInterrupt
+        Store.of("s3://data", None).stat(key)
+
+    with pytest.raises(KeyboardInterrupt):
+        in_parallel(request, [None, "ready"])
+    assert len(proxy.requests) < 5
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,9 @@
 
 import base64
 import email.utils
+import json
 import re
+import sys
 from contextlib import contextmanager
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -18,6 +20,7 @@ class Files(Handler):
     """Serves `server.root` with ranges, and lists it as Google's XML API and Azure's blob service do."""
 
     def do_GET(self):
+        self.server.requests.append((self.command, self.path, self.headers["Authorization"]))
         url = urlsplit(self.path)
         query = {name: values[0] for name, values in parse_qs(url.query).items()}
         path = self.server.root / unquote(url.path).lstrip("/").removeprefix(self.server.bucket).lstrip("/")
@@ -25,6 +28,8 @@ class Files(Handler):
             return self.answer(200, {}, self._listing(query["prefix"], is_azure="restype" in query).encode())
         if not path.is_file():
             return self.answer(404, {}, b"")
+        if self.command == "HEAD" and self.server.head_status:
+            return self.answer(self.server.head_status, {}, b"")
         body = path.read_bytes()
         headers = {"last-modified": _date(path)} | ({"etag": f'"{_tag(path)}"'} if self.server.bucket else {})
         if (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")) and self.server.has_ranges:
@@ -32,6 +37,16 @@ class Files(Handler):
             headers["content-range"] = f"bytes {first}-{last}/{len(body)}"
             return self.answer(206, headers, body[first : last + 1])
         return self.answer(200, headers, body)
+
+    def send_header(self, name, value):
+        if name == "content-length" and not self.server.has_lengths:
+            name, value = "connection", "close"
+        super().send_header(name, value)
+
+    def do_POST(self):
+        """Google's token service."""
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.answer(200, {}, b'{"access_token": "exchanged", "token_type": "Bearer", "expires_in": 3600}')
 
     def _listing(self, prefix, is_azure):
         files = [(prefix + path.name, path) for path in sorted((self.server.root / prefix).iterdir())]
@@ -60,9 +75,11 @@ def _tag(path):
 
 
 @contextmanager
-def files_at(root, bucket="", has_ranges=True):
+def files_at(root, bucket="", has_ranges=True, has_lengths=True, head_status=None, requests=None):
     server = Quiet(("127.0.0.1", 0), Files)
     server.root, server.bucket, server.has_ranges = root, bucket, has_ranges
+    server.has_lengths, server.head_status = has_lengths, head_status
+    server.requests = [] if requests is None else requests
     with serving(server):
         yield f"http://127.0.0.1:{server.server_port}"
 
@@ -78,10 +95,50 @@ def test_google_and_azure_give_the_local_batches(small, monkeypatch, scheme, opt
         assert checked_ids(remote) == checked_ids(loader_of(small.folder))
 
 
+@pytest.fixture
+def workload_identity(small, tmp_path, monkeypatch):
+    """A source on Google's store, and the requests that reach the store."""
+    requests = []
+    with files_at(small.folder.parent, "bucket", requests=requests) as endpoint:
+        (tmp_path / "token").write_text("dummy-token")
+        settings = {
+            "type": "external_account",
+            "audience": "dummy-audience",
+            "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+            "token_url": f"{endpoint}/token",
+            "credential_source": {"file": str(tmp_path / "token")},
+        }
+        (tmp_path / "identity.json").write_text(json.dumps(settings))
+        monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "identity.json"))
+        yield Source("gs://bucket/rows", storage_options={"base_url": endpoint, "retries": 0}), requests
+
+
+def test_googles_workload_identity_file_gives_the_token(small, workload_identity):
+    pytest.importorskip("google.auth")
+    source, requests = workload_identity
+    assert len(LatentDataset(source)) == small.rows
+    assert {authorization for _, _, authorization in requests} == {"Bearer exchanged"}
+
+
+def test_a_workload_identity_file_names_the_package_that_it_needs(workload_identity, monkeypatch):
+    monkeypatch.setitem(sys.modules, "google.auth", None)
+    with pytest.raises(LatentsError, match=r"'external_account'.*pip install 'google-auth"):
+        LatentDataset(workload_identity[0])
+
+
+@pytest.mark.parametrize("head_status", [None, 403, 405, 501])
 @pytest.mark.parametrize("has_ranges", [True, False])
-def test_a_web_server_gives_the_local_batches(small, has_ranges):
-    with files_at(small.folder.parent, has_ranges=has_ranges) as root:
+def test_a_web_server_gives_the_local_batches(small, has_ranges, head_status):
+    with files_at(small.folder.parent, has_ranges=has_ranges, head_status=head_status) as root:
         assert checked_ids(loader_of(f"{root}/rows")) == checked_ids(loader_of(small.folder))
+
+
+def test_a_web_server_that_sends_no_lengths_is_refused_at_once(small):
+    with (
+        files_at(small.folder.parent, has_lengths=False) as root,
+        pytest.raises(LatentsError, match=r"json: the server sends no Content-Length.*Download them"),
+    ):
+        LatentDataset(f"{root}/rows")
 
 
 @pytest.mark.parametrize("name", ["mds_dynamic", "litdata_dict"])

@@ -1,56 +1,79 @@
-"""Where users of boto3, LitData and Mosaic keep their S3 settings, and obstore does not look."""
+"""The settings of S3 that lie in AWS profiles. botocore resolves them, since obstore reads only the environment."""
 
 import os
 from collections.abc import Callable, Mapping
-from datetime import datetime, timedelta, timezone
+from datetime import timedelta
 from typing import Any
 
-Credentials = Callable[[], dict[str, Any]]
+from botocore import UNSIGNED
+from botocore.config import Config
+from botocore.session import Session
 
-_PROFILE_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
-# botocore renews temporary keys at least ten minutes before they expire.
-_KEYS_LAST = timedelta(minutes=10)
+from lightning_latents.storage.remote.failures import Cause, Failure, scrub
 
-
-def s3_settings(options: Mapping[str, Any]) -> tuple[dict[str, str], Credentials | None]:
-    """The endpoint and region that `options` and obstore's variables leave open, and the keys of an AWS profile.
-
-    Raises `LookupError` for a profile that cannot be used.
-    """
-    given = {name.lower(): value for name, value in os.environ.items() if name.startswith("AWS_") and value}
-    given = {name.lower().removeprefix("aws_"): value for name, value in (given | dict(options)).items()}
-    has_profile = "profile" in given or any(
-        os.path.exists(os.path.expanduser(os.environ.get(name, default))) for name, default in _PROFILE_FILES.items()
-    )
-    is_public = str(given.get("skip_signature")).lower() in ("true", "1")
-    profile, credentials = _profile(not is_public and "access_key_id" not in given) if has_profile else ({}, None)
-
-    defaults = {}
-    if not any(name.startswith("endpoint") for name in given):
-        defaults["endpoint"] = os.environ.get("S3_ENDPOINT_URL") or profile.get("endpoint_url")
-    if not any(name.endswith("region") for name in given):
-        defaults["region"] = profile.get("region")
-    return {name: value for name, value in defaults.items() if value}, credentials
+_ENDPOINT_OPTIONS = ("endpoint", "endpoint_url")
+_AMAZONS_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
+_OTHER_VARIABLES = ("AWS_ENDPOINT", "S3_ENDPOINT_URL")  # obstore's, and Mosaic's
+_DEFAULT_REGION = "us-east-1"
+_KEYS_LAST = timedelta(minutes=10)  # botocore renews temporary keys at least this long before they expire
 
 
-def _profile(needs_keys: bool) -> tuple[dict[str, Any], Credentials | None]:
-    from botocore.exceptions import BotoCoreError, ClientError  # type: ignore[import-untyped]
-    from botocore.session import Session  # type: ignore[import-untyped]
-
+def complete_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options with the region and the endpoint that the environment or the profile gives. No request is sent."""
     session = Session()
-    try:
-        profile, keys = session.get_scoped_config(), session.get_credentials() if needs_keys else None
-        if keys is None:
-            return profile, None
-        keys.get_frozen_credentials()
-    except (BotoCoreError, ClientError) as error:
-        # Its text can quote the output of a credential process.
-        problem = f"the AWS profile {session.profile or 'default'!r} cannot be used ({type(error).__name__})"
-        raise LookupError(problem) from None
+    config = {name.lower().removeprefix("aws_"): value for name, value in options.items()}
+    region = config.get("region") or os.environ.get("AWS_REGION") or config.get("default_region")
+    region = region or session.get_config_variable("region")
+    if region:
+        config["region"] = region
 
-    def renew() -> dict[str, Any]:
-        access_key, secret_key, token = keys.get_frozen_credentials()[:3]
-        expires_at = datetime.now(timezone.utc) + _KEYS_LAST
-        return {"access_key_id": access_key, "secret_access_key": secret_key, "token": token, "expires_at": expires_at}
+    given = [config.pop(name) for name in _ENDPOINT_OPTIONS if name in config]
+    endpoint = given[0] if given else _configured_endpoint(session, region or _DEFAULT_REGION)
+    if endpoint:
+        _refuse_overruled(endpoint)
+        config["endpoint"] = endpoint
+    return config
 
-    return profile, renew
+
+def _refuse_overruled(endpoint: str) -> None:
+    """obstore lets this one variable win over its arguments, so the requests would go to another store."""
+    variable = os.environ.get("AWS_ENDPOINT_URL_S3", endpoint)
+    if variable.rstrip("/") != endpoint.rstrip("/"):
+        reason = scrub(f"its endpoint is {endpoint}, but AWS_ENDPOINT_URL_S3 would send the requests to {variable}")
+        raise Failure(reason, Cause.SETTINGS, "Unset that variable. For a default endpoint, set AWS_ENDPOINT_URL.")
+
+
+def _configured_endpoint(session: Session, region: str) -> str | None:
+    """None leaves it to obstore to address Amazon."""
+    is_ignored = session.get_config_variable("ignore_configured_endpoint_urls")
+    for name in _OTHER_VARIABLES if is_ignored else _AMAZONS_VARIABLES + _OTHER_VARIABLES:
+        if os.environ.get(name):
+            return os.environ[name]
+
+    def resolve(**settings: bool) -> str:
+        # With these two, making a client looks for no credentials and asks no metadata service.
+        config = Config(signature_version=UNSIGNED, defaults_mode="legacy", **settings)
+        return str(session.create_client("s3", region, config=config).meta.endpoint_url)
+
+    endpoint = resolve()
+    if any(name in os.environ for name in _AMAZONS_VARIABLES):
+        return endpoint  # or else obstore would read the variable that is to be ignored
+    return None if endpoint == resolve(ignore_configured_endpoint_urls=True) else endpoint
+
+
+def credential_provider() -> Callable[[], Any] | None:
+    """None where obstore finds the credentials itself: keys in the environment, or a machine's role."""
+    if os.environ.get("AWS_ACCESS_KEY_ID"):
+        return None
+    session = Session()
+    # obstore does not know this variable, and would wait for the service.
+    has_no_metadata = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
+    if not (session.available_profiles or session.profile or has_no_metadata):
+        return None
+    if session.get_credentials() is not None:
+        from obstore.auth.boto3 import Boto3CredentialProvider
+
+        return Boto3CredentialProvider(session, ttl=_KEYS_LAST)
+    if has_no_metadata:
+        raise Failure("no credentials could be had (none are set, and the metadata service is off)", Cause.CREDENTIALS)
+    return None

@@ -64,11 +64,11 @@ class RemoteFolder(Folder):
         return RemoteFile(self._store, self._key_of(name), stat, self._cache, self._heads.get(name))
 
     def children(self, name: str = "") -> tuple[list[str], list[str]]:
-        folders, files = self._listing(name.strip("/")) if self._store.can_list else (set(), {})
+        folders, files = self._listing(name.strip("/")) if not self._store.is_web else (set(), {})
         return [name for name in folders if not is_hidden(name)], [name for name in files if not is_hidden(name)]
 
     def look_up(self, names: Sequence[str]) -> None:
-        if not self._store.can_list:
+        if self._store.is_web:
             in_parallel(self._stat, names)
 
     def read_heads(self, names: Sequence[str]) -> None:
@@ -95,7 +95,7 @@ class RemoteFolder(Folder):
         parent, _, base = name.rpartition("/")
         self._questions[parent] += 1
         is_many = self._questions[parent] > _MOST_QUESTIONS_PER_FOLDER or self._wants_all()
-        if self._store.can_list and (is_many or parent in self._listings):
+        if not self._store.is_web and (is_many or parent in self._listings):
             return self._listing(parent)[1].get(base)
         stat = self._asked[name] = self._store.stat(self._key_of(name))
         return stat

@@ -1,10 +1,11 @@
 """Read a few rows of remote files by range, so that opening a source downloads no shard."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from lightning_latents.arrays import Ints
 from lightning_latents.storage.cache.fetched import FetchedFile
 from lightning_latents.storage.files.base import File
 from lightning_latents.storage.memory.spans import Spans
+from lightning_latents.storage.remote.retries import abandoned
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -43,23 +45,38 @@ def probe(files: Sequence[File], offsets: Ints, sizes: Ints) -> Spans:
     known = _probed.get()
     assert known is not None
 
-    def find(file: File, start: int, stop: int) -> bytes | None:
-        pieces = (piece for piece in known.get(file, ()) if piece[0] <= start and stop <= piece[0] + len(piece[1]))
-        return next((content[start - at : stop - at] for at, content in pieces), None if start < stop else b"")
+    def find(wanted: _Range) -> bytes | None:
+        for start, content in known.get(wanted.file, ()):
+            if start <= wanted.start and wanted.stop <= start + len(content):
+                return content[wanted.start - start : wanted.stop - start]
+        return None
 
-    wanted = list(zip(files, offsets.tolist(), np.add(offsets, sizes).tolist(), strict=True))
-    requests: list[tuple[File, int, int]] = []
-    for file, start, stop in sorted(wanted, key=lambda item: (id(item[0]), item[1])):
-        if find(file, start, stop) is not None:
-            continue
-        if requests and requests[-1][0] is file and start <= requests[-1][2] + _LARGEST_GAP:
-            requests[-1] = file, requests[-1][1], max(stop, requests[-1][2])
+    ranges = list(map(_Range, files, offsets.tolist(), np.add(offsets, sizes).tolist()))
+    requests = _merged([each for each in ranges if each.start < each.stop and find(each) is None])
+    for request, content in zip(requests, in_parallel(_Range.read, requests), strict=True):
+        known.setdefault(request.file, []).append((request.start, content))
+    return Spans.of_values([find(each) or b"" for each in ranges])
+
+
+class _Range(NamedTuple):
+    file: File
+    start: int
+    stop: int
+
+    def read(self) -> bytes:
+        return self.file.read(self.start, self.stop - self.start)
+
+
+def _merged(ranges: Sequence[_Range]) -> list[_Range]:
+    """Ranges that lie close together become one, since a request costs more than the bytes between them."""
+    merged: list[_Range] = []
+    for each in sorted(ranges, key=lambda each: (id(each.file), each.start)):
+        last = merged[-1] if merged else None
+        if last and last.file is each.file and each.start <= last.stop + _LARGEST_GAP:
+            merged[-1] = last._replace(stop=max(last.stop, each.stop))
         else:
-            requests.append((file, start, stop))
-    contents = in_parallel(lambda request: request[0].read(request[1], request[2] - request[1]), requests)
-    for (file, start, _), content in zip(requests, contents, strict=True):
-        known.setdefault(file, []).append((start, content))
-    return Spans.of_values([find(*item) or b"" for item in wanted])
+            merged.append(each)
+    return merged
 
 
 def takes_requests(file: File) -> bool:
@@ -85,5 +102,9 @@ def read_sample(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
 def in_parallel(request: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     if len(items) < 2:
         return [request(item) for item in items]
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "lightning-latents-request") as pool:
-        return list(pool.map(request, items))
+    is_over = threading.Event()
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "lightning-latents-request", abandoned.set, (is_over,)) as pool:
+        try:
+            return list(pool.map(request, items))
+        finally:
+            is_over.set()  # or else Ctrl-C would wait for a rate limit to pass

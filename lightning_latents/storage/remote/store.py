@@ -1,29 +1,30 @@
-"""An object store: bounded retries, downloads that carry on where they broke off, and errors that name the URL."""
+"""A bucket or a web server: requests that are retried, and downloads that carry on where they broke off."""
 
 import json
-import random
-import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from lightning_latents.config.values import number, whole
 from lightning_latents.errors import LatentsError
-from lightning_latents.storage.remote.transport import Failure, Request, Stat, send
+from lightning_latents.storage.remote.clients import is_web
+from lightning_latents.storage.remote.failures import Cause, Failure
+from lightning_latents.storage.remote.helpers import send
+from lightning_latents.storage.remote.retries import Attempts
+from lightning_latents.storage.remote.transport import Request, Stat
 
 SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "http", "https")
 
 _RETRIES = 10
 _STALL_SECONDS = 30
-_FIRST_PAUSE = 0.1
-_LONGEST_PAUSE = 10.0
-_jitter = random.SystemRandom()  # the global generator is the user's, and ranks seed it alike
 
 
 @dataclass(frozen=True)
 class Store:
-    root: str  # scheme and bucket or host
-    options: str
+    """A bucket or a host, and how to reach it. It is picklable, and holds no credential."""
+
+    root: str  # the scheme, and the bucket or host
+    options: str  # as JSON
     retries: int
 
     @classmethod
@@ -34,88 +35,92 @@ class Store:
         return cls(root, json.dumps(options, sort_keys=True, default=str), retries)
 
     @property
-    def can_list(self) -> bool:
-        return not self.root.startswith("http")
+    def is_web(self) -> bool:
+        return is_web(self.root)
 
     def url(self, key: str) -> str:
         return f"{self.root}/{key}".rstrip("/")
 
     def stat(self, key: str) -> Stat | None:
-        answers = self._ask("head", key)
-        return answers[0] if answers else None
+        """None if there is no such object."""
+        parts = self._ask(Request(self.root, self.options, "head", key))
+        return parts[0] if parts else None
 
     def listing(self, key: str, *, deep: bool) -> list[tuple[str, Stat | None]]:
-        return [item for page in self._ask("walk" if deep else "list", key) for item in page]
+        """The keys below `key`, each with its `Stat`, or with None for a folder. A deep listing has no folders."""
+        pages = self._ask(Request(self.root, self.options, "walk" if deep else "list", key))
+        return [entry for page in pages for entry in page]
 
     def read(self, key: str, stat: Stat, start: int, stop: int) -> Iterator[bytes]:
         """Exactly these bytes of the object as it was when `stat` was taken, in pieces."""
-        # A weak tag never matches, and Azure lists its tags without the quotes.
-        etag = None if not stat.etag or stat.etag.startswith("W/") else f'"{_bare(stat.etag)}"'
-        failures = 0
+        attempts = Attempts(self.url(key), self.retries)
         while start < stop:
-            span = None if (start, stop) == (0, stat.size) else (start, stop)
             try:
-                answers = send(Request(self.root, self.options, "get", key, span, etag))
-                found = next(answers)
-                if _version(found) != _version(stat) or (found.size != stat.size and not stat.etag):
-                    raise self._changed(key, stat, found)
-                if found.size != stat.size:
-                    raise Failure(f"the server offers {found.size:,} of its {stat.size:,} bytes", None, True)
-                for piece in answers:
-                    if len(piece) > stop - start:
-                        raise Failure("the server sends more than was asked for")
-                    start, failures = start + len(piece), 0 if piece else failures
+                for piece in self._read_once(key, stat, start, stop):
+                    start += len(piece)
+                    attempts.note_progress()
                     yield piece
-                if start < stop:
-                    raise Failure(f"the answer ends {stop - start:,} bytes early", None, True)
             except Failure as failure:
-                if failure.status in (404, 412, 416):
+                if failure.cause in (Cause.MISSING, Cause.CHANGED):
                     raise self._changed(key, stat, self.stat(key)) from None
-                failures += 1
-                self._pause_or_give_up(key, failure, failures)
+                attempts.pause_or_give_up(failure)
 
-    def _ask(self, verb: str, key: str) -> list[Any]:
-        failures = 0
+    def _read_once(self, key: str, stat: Stat, start: int, stop: int) -> Iterator[bytes]:
+        span = None if (start, stop) == (0, stat.size) else (start, stop)
+        parts = send(Request(self.root, self.options, "get", key, span, _tag_to_match(stat)))
+        found = next(parts)
+        # Not every server heeds If-Match. With the same ETag, another size is the fault of something on the way.
+        is_resized = found.size != stat.size
+        if _version(found) != _version(stat) or (is_resized and not stat.etag):
+            raise self._changed(key, stat, found)
+        if is_resized:
+            raise Failure(f"the server offers {found.size:,} of its {stat.size:,} bytes", Cause.NETWORK)
+
+        remaining = stop - start
+        for piece in filter(None, parts):
+            if len(piece) > remaining:
+                raise Failure("the server sends more than was asked for", Cause.OTHER)
+            remaining -= len(piece)
+            yield piece
+        if remaining:
+            raise Failure(f"the answer ends {remaining:,} bytes early", Cause.NETWORK)
+
+    def _ask(self, request: Request) -> list[Any]:
+        attempts = Attempts(self.url(request.key), self.retries)
         while True:
             try:
-                return list(send(Request(self.root, self.options, verb, key)))
+                return list(send(request))
             except Failure as failure:
-                if verb == "head" and failure.status == 404:
+                if request.verb == "head" and failure.cause is Cause.MISSING:
                     return []
-                failures += 1
-                self._pause_or_give_up(key, failure, failures)
-
-    def _pause_or_give_up(self, key: str, failure: Failure, failures: int) -> None:
-        if failure.is_transient and failures <= self.retries:
-            time.sleep(min(_FIRST_PAUSE * 2 ** min(failures - 1, 20), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1))
-            return
-        if failure.status in (401, 403):
-            way_out = "Check the credentials in the environment. A public bucket needs skip_signature: true."
-        elif failure.is_transient:
-            way_out = "Check the network, the endpoint and the credentials, or raise retries in storage_options."
-        else:
-            way_out = "Check the URL, and the endpoint and region in storage_options."
-        attempts = f" in {failures} attempts" if failures > 1 else ""
-        raise LatentsError(f"Cannot read {self.url(key)}{attempts}: {failure.reason}. {way_out}") from None
+                attempts.pause_or_give_up(failure)
 
     def _changed(self, key: str, then: Stat, now: Stat | None) -> LatentsError:
+        state = "is gone" if now is None else f"has {_describe(now)}"
         return LatentsError(
-            f"{self.url(key)} changed during the run: it had {_describe(then)} when the source was opened, and now "
-            f"{'is gone' if now is None else 'has ' + _describe(now)}. Restore it, or start again on the new data."
+            f"{self.url(key)} changed during the run: it had {_describe(then)}, and now {state}. "
+            "Restore it and resume from a checkpoint, or start a new run on the new data."
         )
 
 
 def identity(url: str, stat: Stat) -> str:
+    """Names one version of an object."""
     return f"{url}:{stat.size}:{_version(stat)}"
 
 
+def _tag_to_match(stat: Stat) -> str | None:
+    """A weak tag never matches, and Azure lists its tags without the quotes."""
+    if not stat.etag or stat.etag.startswith("W/"):
+        return None
+    return f'"{_version(stat)}"'
+
+
 def _version(stat: Stat) -> str:
-    return _bare(stat.etag) if stat.etag else str(stat.modified)
-
-
-def _bare(etag: str) -> str:
-    return etag.removeprefix("W/").strip('"')
+    if not stat.etag:
+        return str(stat.modified)
+    return stat.etag.removeprefix("W/").strip('"')
 
 
 def _describe(stat: Stat) -> str:
-    return f"{stat.size:,} bytes and the {'ETag' if stat.etag else 'time'} {_version(stat)!r}"
+    kind = "ETag" if stat.etag else "time"
+    return f"{stat.size:,} bytes and the {kind} {_version(stat)!r}"

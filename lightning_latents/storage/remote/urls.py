@@ -56,7 +56,7 @@ def _whole_folder(store: Store, key: str, url: str, cache: Cache) -> RemoteFolde
     if has_suffix and not _is_glob(key) and store.stat(key):
         return None
     folder = RemoteFolder(store, key, cache)
-    if not store.can_list:
+    if store.is_web:
         return None if _is_glob(key) else folder
     return folder if "*" not in key and any(folder.children()) else None
 
@@ -72,7 +72,7 @@ def _matches(folder: RemoteFolder, store: Store, pattern: str) -> list[str]:
                 "Give its parent folder, or give each folder as a source of its own."
             )
         raise LatentsError(f"{url} does not exist. Correct the URL, or the endpoint in storage_options.")
-    if not store.can_list:
+    if store.is_web:
         raise LatentsError(f"{url} is a glob, but a web server cannot be listed. Give a list of the files' URLs.")
     if names := list(dict.fromkeys(_glob(folder, "", pattern.split("/")))):
         return names
