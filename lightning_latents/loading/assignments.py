@@ -22,3 +22,26 @@ def warn_of_assignment(target: str, value: object, in_use: object, way_out: str)
         warn(f"Assigning {value} to {target} has no effect: it stays {in_use}. {way_out}")
     else:
         warn(f"Assigning to {target} has no effect: it stays as it was given. {way_out}")
+
+
+class Step:
+    """The attribute `step` of a loader or a DataModule, which `read` looks up.
+
+    Subclasses had attributes of this name before we did, so it can be assigned, and is then the user's own.
+    """
+
+    def __init__(self, read: Callable[[Any], int]) -> None:
+        self._read = read
+        self.__doc__ = read.__doc__
+
+    def __get__(self, owner: Any, owner_class: type | None = None) -> Any:
+        if owner is None:
+            return self
+        if "_users_step" in vars(owner):
+            return owner._users_step
+        return self._read(owner)
+
+    def __set__(self, owner: Any, value: object) -> None:
+        if "_users_step" not in vars(owner):
+            warn(f"Assigning to {type(owner).__name__}.step does not move the data, and hides its own count of steps.")
+        owner._users_step = value

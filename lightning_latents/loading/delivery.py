@@ -29,7 +29,8 @@ class Delivery:
         if device is not None:
             for function in options.device_transforms:
                 if isinstance(function, torch.nn.Module):
-                    function.to(device)
+                    with torch.inference_mode(False):  # or training could not use the buffers that evaluation moved
+                        function.to(device)
 
     def __call__(self, finished: Finished) -> Any:
         options = self._options

@@ -1,23 +1,26 @@
 """The working part of a `LatentLoader`: which batches come next. The pipeline then reads them."""
 
 import logging
+import math
+import operator
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from lightning_latents.config.values import whole
 from lightning_latents.dataset.dataset import LatentDataset
 from lightning_latents.dataset.fields.schema import schema_of
 from lightning_latents.dataset.lanes import Lanes
-from lightning_latents.errors import warn
+from lightning_latents.errors import LatentsError, warn
+from lightning_latents.loading.agreement import DataRank, agreement
 from lightning_latents.loading.log import logger
 from lightning_latents.loading.options import Function, Options
 from lightning_latents.loading.pipeline import Pipeline
 from lightning_latents.loading.place import LoaderPlace, Place, Placement, TrainerPlace
-from lightning_latents.loading.ranks import agreement, find_rank, find_ranks_per_node
+from lightning_latents.loading.ranks import find_ranks_per_node, warn_of_model_parallelism
 from lightning_latents.order.cursor import Cursor
 from lightning_latents.order.evaluation import EvaluationPlan
 from lightning_latents.order.plan import Plan
@@ -67,6 +70,13 @@ class Feed(ABC):
     @abstractmethod
     def epoch(self) -> int: ...
 
+    @property
+    @abstractmethod
+    def step(self) -> int: ...
+
+    @abstractmethod
+    def _check_step(self, loops_step: int) -> None: ...
+
     @abstractmethod
     def set_epoch(self, epoch: int) -> None: ...
 
@@ -77,10 +87,8 @@ class Feed(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
     def layout(self) -> Layout:
-        placement = self.placement
-        rank, world_size = placement.ranks or find_rank()
-        drop_last = self.options.drop_last
-        return placement.batching.layout(rank, world_size, placement.accumulate, drop_last, exact=self.is_training)
+        """Evaluation has no steps, so its batch size need not divide the global one exactly."""
+        return self.placement.layout(self.options.drop_last, exact=self.is_training)
 
     @property
     def keeps_own_place(self) -> bool:
@@ -103,8 +111,10 @@ class Feed(ABC):
 
     def facts(self) -> dict[str, object]:
         """The data and the settings that all ranks must agree on. Names and paths may differ between nodes."""
-        facts: dict[str, object] = asdict(self.lanes.recipe.settings) | asdict(self.layout())
-        facts.pop("rank")
+        layout = self.layout()
+        facts: dict[str, object] = asdict(self.lanes.recipe.settings) | asdict(layout)
+        facts["rank"] = DataRank(layout.rank, layout.world_size)
+        facts["pad_eval"] = self.options.pads(self.is_training)
         facts["batches"] = len(self.whole_plan())
         facts |= self.lanes.facts()
         for name, output in self.lanes.outputs.items():
@@ -115,11 +125,15 @@ class Feed(ABC):
         """Where the loader stands, for the same comparison."""
         return {}
 
-    def check_ranks(self) -> None:
+    def check_ranks(self, *, step: int | None = None) -> None:
         with agreement() as facts:
+            if step is not None:
+                self._check_step(whole("step", operator.index(step), 0))
             facts.update(self.facts() | self.place_facts())
 
     def _run(self, plan: Plan, batches: range, worker_init_fn: Function | None) -> Generator[Any, None, None]:
+        if self.placement.ranks is None:
+            warn_of_model_parallelism()
         if plan.repeated_rows and not self._has_warned_of_repeats:
             self._has_warned_of_repeats = True
             warn(
@@ -146,7 +160,7 @@ class EvaluationFeed(Feed):
     def whole_plan(self) -> EvaluationPlan:
         layout = self.layout()
         if self._whole is None or self._whole.layout != layout:
-            self._whole = EvaluationPlan(self.lanes.recipe, layout)
+            self._whole = EvaluationPlan(self.lanes.recipe, layout, self.options.pad_eval)
         return self._whole
 
     def remaining(self) -> tuple[Plan, range]:
@@ -159,6 +173,13 @@ class EvaluationFeed(Feed):
     @property
     def epoch(self) -> int:
         return 0
+
+    @property
+    def step(self) -> int:
+        return 0
+
+    def _check_step(self, loops_step: int) -> None:
+        raise LatentsError("An evaluation loader counts no steps. Give step= to the training loader's check_ranks.")
 
     def set_epoch(self, epoch: int) -> None:
         pass
@@ -224,6 +245,24 @@ class TrainingFeed(Feed):
     def epoch(self) -> int:
         return self._place.cursor.epoch
 
+    @property
+    def step(self) -> int:
+        layout = self.layout()
+        step = self._place.step(layout)
+        if step is not None:
+            return step
+        # Version 1 did not count steps. This is right if the global batch size has never changed.
+        state = self._place.cursor.state(layout)
+        return state.epoch * self.whole_plan().steps + math.ceil(state.position / layout.global_batch_size)
+
+    def _check_step(self, loops_step: int) -> None:
+        layout = self.layout()
+        step = self._place.step(layout)
+        if step is None:
+            self.go_to(replace(self._place.cursor.state(layout), step=loops_step))
+        elif step != loops_step:
+            raise LatentsError(_step_mismatch(step, loops_step))
+
     def set_epoch(self, epoch: int) -> None:
         if self.keeps_own_place:
             self._place.cursor.set_epoch(whole("epoch", epoch.__index__(), 0))
@@ -260,7 +299,7 @@ class TrainingFeed(Feed):
 
     def place_facts(self) -> dict[str, object]:
         state = self._place.cursor.state(self.layout())
-        return {"epoch": state.epoch, "position": state.position}
+        return {"epoch": state.epoch, "position": state.position, "step": state.step}
 
     def hand_over(self, absorbed: Callable[[], State]) -> TrainerPlace:
         """Let a Trainer keep the place, until `take_back`."""
@@ -289,3 +328,19 @@ class TrainingFeed(Feed):
             f"drop_last=True leaves {sum(dropped.values()):,} rows of {len(dropped)} bucket(s) out of this epoch "
             f"({', '.join(tails[:_MOST_LISTED_BUCKETS])}). drop_last=False serves them all."
         )
+
+
+def _step_mismatch(step: int, loops_step: int) -> str:
+    if not step:
+        cause = (
+            "Its state was not restored. A sharded checkpoint does not call load_state_dict(), so save "
+            "loader.state_dict() as a plain value, and pass that to loader.load_state_dict() yourself."
+        )
+    elif step < loops_step:
+        cause = "Rows would be trained on twice. Check that accumulate= is the number of batches in your loop's step."
+    else:
+        cause = (
+            "Rows would be lost. Check that accumulate= is the number of batches in your loop's step, and that the "
+            "loop takes no batch that it does not train on before it saves."
+        )
+    return f"The loop has done {loops_step} step(s), but the loader has handed out {step}. {cause}"

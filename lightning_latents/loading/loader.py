@@ -12,14 +12,16 @@ from lightning_latents.config import BlockShuffle
 from lightning_latents.config.values import one_of, whole
 from lightning_latents.dataset.dataset import LatentDataset
 from lightning_latents.errors import LatentsError, warn
-from lightning_latents.loading.assignments import is_same, warn_of_assignment
+from lightning_latents.loading.assignments import Step, is_same, warn_of_assignment
 from lightning_latents.loading.feed import EvaluationFeed, Feed, TrainingFeed
 from lightning_latents.loading.frameworks.internals import is_iterated_by_trainer
-from lightning_latents.loading.frameworks.live_epoch import LiveEpoch
+from lightning_latents.loading.frameworks.live_count import LiveCount
 from lightning_latents.loading.frameworks.samplers import RankBatchSampler, RankSampler
 from lightning_latents.loading.options import Batching, Options
 from lightning_latents.loading.place import Placement
 from lightning_latents.loading.ranks import find_rank, given_ranks
+
+_FEEDS_METHODS = ("state_dict", "load_state_dict", "set_epoch", "check_ranks", "close")
 
 
 class LatentLoader(DataLoader[Any]):
@@ -65,6 +67,7 @@ class LatentLoader(DataLoader[Any]):
         device_transforms: Sequence[Callable[..., Any]] = (),
         as_tuple: Sequence[str | int] | None = None,
         max_skipped: float = 0.5,
+        pad_eval: bool = False,
         num_workers: int = 0,
         pin_memory: bool = False,
         prefetch_factor: int | None = None,
@@ -122,11 +125,13 @@ class LatentLoader(DataLoader[Any]):
             batch_sampler=index_recorder or RankBatchSampler(sampler, batch_size, False),
         )
         # Fabric's wrapper copies the instance's attributes, and nothing of its class.
-        vars(self)["epoch"] = LiveEpoch(feed)
-        for name in ("state_dict", "load_state_dict", "set_epoch", "check_ranks", "close"):
+        vars(self)["epoch"] = LiveCount(feed, "epoch")
+        members: dict[str, object] = {name: getattr(feed, name) for name in _FEEDS_METHODS}
+        members["step"] = LiveCount(feed, "step")
+        for name, member in members.items():
             is_overridden = getattr(type(self), name) is not getattr(LatentLoader, name)
             if not is_overridden:
-                vars(self)[name] = getattr(feed, name)
+                vars(self)[name] = member
 
     def __len__(self) -> int:
         """The batches of a whole epoch. It is the same on every rank."""
@@ -177,6 +182,11 @@ class LatentLoader(DataLoader[Any]):
         """The epoch that the next batch belongs to."""
         return self._feed.epoch
 
+    @Step
+    def step(self) -> int:
+        """The whole steps that were handed out since the run began, over all resumes."""
+        return self._feed.step
+
     def set_epoch(self, epoch: int) -> None:
         """Jump to the start of an epoch. For the current epoch this does nothing."""
         self._feed.set_epoch(epoch)
@@ -189,9 +199,13 @@ class LatentLoader(DataLoader[Any]):
         """Go to a state that any rank saved, on any layout."""
         self._feed.load_state_dict(state)
 
-    def check_ranks(self) -> None:
-        """Raise on all ranks if their data, settings or places differ. A collective: call it on every rank."""
-        self._feed.check_ranks()
+    def check_ranks(self, *, step: int | None = None) -> None:
+        """Raise on all ranks if their data, settings or places differ. A collective: call it on every rank.
+
+        Args:
+            step: The optimizer steps that your loop has done. It is an error if that is not the loader's `step`.
+        """
+        self._feed.check_ranks(step=step)
 
     def close(self) -> None:
         """End open iterators and stop persistent workers now, without waiting for the loader to be dropped."""

@@ -8,8 +8,9 @@ from typing import Any
 
 from lightning_latents.config import as_shuffle
 from lightning_latents.config.values import flag, is_list, number, one_of, settle, whole
+from lightning_latents.dataset.fields.schema import METADATA_FIELDS
 from lightning_latents.errors import LatentsError
-from lightning_latents.order.recipe import Layout, Settings
+from lightning_latents.order.recipe import Settings
 from lightning_latents.order.resume import OnDataChange
 
 Function = Callable[..., Any]
@@ -37,6 +38,7 @@ class Options:
     device_transforms: Sequence[Function]
     as_tuple: Sequence[str | int] | None
     max_skipped: float
+    pad_eval: bool
     num_workers: int
     pin_memory: bool
     prefetch_factor: int | None
@@ -54,7 +56,7 @@ class Options:
         return cls(**{field.name: arguments[field.name] for field in fields(cls)})
 
     def __post_init__(self) -> None:
-        for name in ("drop_last", "pin_memory", "persistent_workers", "metadata", "reseed"):
+        for name in ("drop_last", "pad_eval", "pin_memory", "persistent_workers", "metadata", "reseed"):
             settle(self, **{name: flag(name, getattr(self, name))})
         for name in ("epoch_size", "prefetch_factor"):
             if getattr(self, name) is not None:
@@ -90,6 +92,16 @@ class Options:
         """How many batches each worker, or the copier thread, reads ahead."""
         return self.prefetch_factor or _BATCHES_AHEAD
 
+    def pads(self, training: bool) -> bool:
+        """Whether batches are filled to their full size."""
+        return self.pad_eval and not training
+
+    def added_fields(self, training: bool) -> Sequence[str]:
+        """The metadata that batches hold. Rows that only fill a batch must never pass for real ones."""
+        if self.metadata:
+            return METADATA_FIELDS
+        return ("_valid",) if self.pads(training) else ()
+
     def row_transform(self, training: bool) -> Function | None:
         return self.transform if training else self.eval_transform
 
@@ -119,8 +131,8 @@ class Batching:
             return f"global_batch_size={self.global_batch_size}"
         return f"batch_size={self.batch_size}"
 
-    def layout(self, rank: int, world_size: int, accumulate: int, drop_last: bool, *, exact: bool = True) -> Layout:
-        """Evaluation has no steps, so it need not be `exact`: a size that does not divide is rounded up."""
+    def rows_per_batch(self, world_size: int, accumulate: int, *, exact: bool) -> int:
+        """Unless it must be `exact`, a global size that does not divide is rounded up."""
         batch_size = self.batch_size
         if batch_size is None:
             assert self.global_batch_size is not None
@@ -131,7 +143,7 @@ class Batching:
                     f"global_batch_size={self.global_batch_size} does not divide among {world_size} ranks x "
                     f"{accumulate} accumulated batches. Use a multiple of {batches_in_step}, or another layout."
                 )
-        return Layout(batch_size, rank, world_size, accumulate, drop_last)
+        return batch_size
 
 
 def _as_functions(name: str, given: Any) -> tuple[Function, ...]:

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
+from lightning_latents.errors import warn
 from lightning_latents.loading.options import Batching
+from lightning_latents.loading.ranks import find_rank
 from lightning_latents.order.cursor import Cursor
 from lightning_latents.order.recipe import Layout
 from lightning_latents.order.state import State
@@ -22,6 +24,12 @@ class Placement:
     ranks: tuple[int, int] | None = None  # the rank and the world size; by default they are looked up at each use
     device: torch.device | None = None
     ranks_per_node: int | None = None  # these share a cache; by default the launcher is asked
+    even_steps: bool = False  # see `Layout`
+
+    def layout(self, drop_last: bool, *, exact: bool) -> Layout:
+        rank, world_size = self.ranks or find_rank()
+        batch_size = self.batching.rows_per_batch(world_size, self.accumulate, exact=exact)
+        return Layout(batch_size, rank, world_size, self.accumulate, drop_last, self.even_steps)
 
 
 class Place(ABC):
@@ -44,6 +52,10 @@ class Place(ABC):
         """What a checkpoint taken now must hold."""
 
     @abstractmethod
+    def step(self, layout: Layout) -> int | None:
+        """That state's `step`."""
+
+    @abstractmethod
     def epoch_length(self, whole: int) -> int:
         """What `len(loader)` gives, where a whole epoch has so many batches."""
 
@@ -57,7 +69,17 @@ class LoaderPlace(Place):
         return self.cursor
 
     def state(self, layout: Layout) -> State:
+        unfinished = self.cursor.unfinished_batches(layout)
+        if unfinished:
+            warn(
+                f"The loader's state was taken within a step, after {unfinished} of its {layout.accumulate} batches. "
+                "It stands at the start of that step, so a resume reads them again. That is right if their gradients "
+                "are not saved. If the optimizer has stepped on them, correct accumulate=."
+            )
         return self.cursor.state(layout)
+
+    def step(self, layout: Layout) -> int | None:
+        return self.cursor.step(layout)
 
     def epoch_length(self, whole: int) -> int:
         return whole
@@ -81,6 +103,9 @@ class TrainerPlace(Place):
 
     def state(self, layout: Layout) -> State:
         return self._absorbed()
+
+    def step(self, layout: Layout) -> int | None:
+        return self._absorbed().step
 
     def epoch_length(self, whole: int) -> int:
         return self.length or whole

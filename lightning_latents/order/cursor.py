@@ -1,5 +1,7 @@
 """A training run's moving place."""
 
+from dataclasses import replace
+
 from lightning_latents.order.recipe import Layout, Recipe
 from lightning_latents.order.resume import OnDataChange, resume
 from lightning_latents.order.state import State
@@ -39,6 +41,16 @@ class Cursor:
         """Counts whole steps only: the batches of an unfinished accumulation are read again after a resume."""
         return self.plan(layout).state_after(self.taken)
 
+    def step(self, layout: Layout) -> int | None:
+        """The state's `step`, without the cost of the rest of it."""
+        plan = self.plan(layout)
+        return plan.state.step_after(plan.steps_in(self.taken))
+
+    def unfinished_batches(self, layout: Layout) -> int:
+        """The batches that were taken since the last whole step."""
+        self.plan(layout)  # another layout starts anew from the last whole step
+        return self.taken % layout.accumulate
+
     def load(self, saved: State | None, layout: Layout) -> tuple[str, ...]:
         """Go to a saved state, or with None to the start. Returns how the data differs from what was saved."""
         changes = () if saved is None else resume(saved, self._recipe, layout, self._on_data_change).changes
@@ -62,7 +74,7 @@ class Cursor:
         if epoch == self.epoch:
             return
         if self._plan is not None and self.taken:
-            self._origin = self._plan.state
+            self._origin = replace(self._plan.state, step=self.step(self._plan.layout))
         self._begin(epoch)
 
     def _begin(self, epoch: int) -> None:

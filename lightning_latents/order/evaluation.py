@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from lightning_latents.arrays import Ints
+from lightning_latents.arrays import Ints, Mask
 from lightning_latents.order.hashing import Stream, hash_arrays, hash_int
 from lightning_latents.order.plan import Draws, Plan, as_seeds, divide_up, split_evenly
 from lightning_latents.order.recipe import Layout, Recipe
@@ -15,13 +15,15 @@ class EvaluationPlan(Plan):
     """Bucket after bucket, and within a bucket source after source.
 
     Nine rows on two ranks with batches of 4 give batches of 4 and 1 rows on rank 0, and of 3 and 1 on rank 1: the last
-    round borrows from the one before it, so that no rank needs a repeated row.
+    round borrows from the one before it, so that no rank needs a repeated row. With `pad`, each batch then
+    repeats its own rows until it has the full size.
     """
 
-    def __init__(self, recipe: Recipe, layout: Layout) -> None:
+    def __init__(self, recipe: Recipe, layout: Layout, pad: bool = False) -> None:
         self.recipe = recipe
         self.layout = layout
         self.shuffle = False
+        self._pad = pad
 
         order = sorted(range(len(recipe.lanes)), key=lambda n: (recipe.lanes[n].bucket, recipe.lanes[n].source))
         self._order = np.array(order)
@@ -40,13 +42,15 @@ class EvaluationPlan(Plan):
         self._borrowed = np.where(can_borrow, np.maximum(layout.world_size - self._tails, 0), 0)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, EvaluationPlan) and other.layout == self.layout
+        return isinstance(other, EvaluationPlan) and (other.layout, other._pad) == (self.layout, self._pad)
 
     def __len__(self) -> int:
         return int(self._round_starts[-1])
 
     @property
     def repeated_rows(self) -> int:
+        if self._pad:
+            return 0  # they were asked for, and are always marked
         return int(np.maximum(self.layout.world_size - self._tails - self._borrowed, 0).sum())
 
     @property
@@ -57,7 +61,7 @@ class EvaluationPlan(Plan):
         return None
 
     def factory(self) -> Callable[[Recipe], Plan]:
-        return partial(EvaluationPlan, layout=self.layout)
+        return partial(EvaluationPlan, layout=self.layout, pad=self._pad)
 
     def draw(self, batches: Ints) -> Draws:
         buckets = np.searchsorted(self._round_starts, batches, side="right") - 1
@@ -66,6 +70,8 @@ class EvaluationPlan(Plan):
         sizes = self._edge(buckets, rounds + 1) - firsts
         batch, slots, valid, bounds = split_evenly(sizes, self.layout.world_size, self.layout.rank)
         positions = firsts[batch] + slots
+        if self._pad:
+            positions, valid, bounds = _padded(positions, valid, bounds, self.layout.batch_size)
         places = np.searchsorted(self._lane_starts, positions, side="right") - 1
         indices = positions - self._lane_starts[places]
         keys = hash_arrays(Stream.BATCH, self.recipe.settings.seed, batches, self.layout.rank)
@@ -83,3 +89,13 @@ class EvaluationPlan(Plan):
         borrowed = self._borrowed[buckets] * (rounds == self._rounds[buckets] - 1)
         edges: Ints = self._bucket_starts[buckets] + rounds * self._round_rows - borrowed
         return edges.clip(max=self._bucket_starts[buckets + 1])
+
+
+def _padded(positions: Ints, valid: Mask, bounds: list[int], size: int) -> tuple[Ints, Mask, list[int]]:
+    """Fill each batch to `size` rows with its own rows over again, marked invalid."""
+    starts = np.array(bounds[:-1])[:, None]
+    counts = np.diff(bounds)[:, None]
+    slots = np.arange(size)
+    places = (starts + slots % counts).ravel()
+    is_first_time = (slots < counts).ravel()
+    return positions[places], valid[places] & is_first_time, list(range(0, len(places) + 1, size))

@@ -36,6 +36,7 @@ def first_state(recipe: Recipe, layout: Layout, keys: tuple[int, ...] | None = N
         lanes=tuple(lanes),
         epoch=0,
         position=0,
+        step=0,
         clock=0,
         grouping=grouping(recipe, layout),
     )
@@ -56,9 +57,9 @@ def new_stretch(state: State, recipe: Recipe, layout: Layout) -> State:
 
 
 def at_epoch(state: State, epoch: int, recipe: Recipe, layout: Layout) -> State:
-    """The start of another epoch. Whatever was left of the epochs in between is passed over."""
+    """The start of another epoch. Whatever was left of the epochs in between is passed over, and counts no step."""
     if epoch < state.epoch:
-        state = replace(first_state(recipe, layout, state.keys), next_key=state.next_key)
+        state = replace(first_state(recipe, layout, state.keys), next_key=state.next_key, step=state.step)
     if epoch == state.epoch:
         return state
     skipped_epochs = epoch - state.epoch - 1

@@ -67,6 +67,8 @@ class Layout:
     world_size: int = 1
     accumulate: int = 1
     drop_last: bool = True
+    # Give an epoch's last step `accumulate` batches however few rows it has, for a loop that cannot step after fewer.
+    even_steps: bool = False
 
     @property
     def global_batch_size(self) -> int:

@@ -36,7 +36,7 @@ def resume(saved: State, recipe: Recipe, layout: Layout, on_data_change: OnDataC
     next_key = max(saved.next_key, max(keys) + 1)
     if changes and on_data_change == "restart":
         fresh = first_state(recipe, layout, keys)
-        return Resumed(replace(fresh, epoch=saved.epoch, next_key=next_key), changes)
+        return Resumed(replace(fresh, epoch=saved.epoch, step=saved.step, next_key=next_key), changes)
 
     sources = recipe.sources
     if not changes:

@@ -20,7 +20,7 @@ _Saved = Mapping[str, Any]
 # it is in use. A release that lacks the feature then refuses just those states that it would misread.
 _KNOWN_KEYS = {
     "state": {
-        *("version", "epoch", "position", "clock", "grouping", "next_key", "sources", "lanes"),
+        *("version", "epoch", "position", "step", "clock", "grouping", "next_key", "sources", "lanes"),
         *("seed", "shuffle", "epoch_size", "bucket_by"),
     },
     "shuffle": {field.name for field in fields(BlockShuffle)},
@@ -71,10 +71,14 @@ class State:
     lanes: tuple[LaneState, ...]
     epoch: int
     position: int
+    step: int | None  # the steps since the run began. It is None in a run that was saved with version 1
     # The rows (with buckets, steps) that are shared out by weight from the start of the stretch to the epoch's end.
     clock: int
     # With buckets the order depends on the global batch size and on drop_last. Without them, (0, False).
     grouping: tuple[int, bool]
+
+    def step_after(self, steps: int) -> int | None:
+        return None if self.step is None else self.step + steps
 
     def to_dict(self) -> dict[str, Any]:
         """Only int, str, bool, list and dict, so that it loads with `weights_only=True`."""
@@ -82,6 +86,7 @@ class State:
             version=VERSION,
             epoch=self.epoch,
             position=self.position,
+            step=self.step,
             seed=self.settings.seed,
             shuffle=_dump_shuffle(self.settings.shuffle),
             epoch_size=self.settings.epoch_size,
@@ -153,6 +158,7 @@ def _load_state(saved: _Saved) -> State:
         lanes=lanes,
         epoch=_count(saved, "epoch"),
         position=_count(saved, "position"),
+        step=_count(saved, "step") if saved["version"] > 1 and "step" in saved else None,
         clock=_count(saved, "clock"),
         grouping=(global_batch_size, drop_last),
     )

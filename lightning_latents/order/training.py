@@ -1,5 +1,6 @@
 """The rest of a training epoch, from a state, for one rank."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -81,9 +82,13 @@ class TrainingPlan(Plan):
         tails = zip(self._bucket_names, self._tails.tolist(), strict=True)
         return {name: rows for name, rows in tails if rows and self.layout.drop_last}
 
+    def steps_in(self, batches: int) -> int:
+        """The whole steps among the first `batches` batches."""
+        return self.steps if batches >= len(self) else batches // self.layout.accumulate
+
     def state_after(self, batches: int) -> State:
         """The state once the whole steps among the first `batches` batches are done."""
-        steps = self.steps if batches >= len(self) else batches // self.layout.accumulate
+        steps = self.steps_in(batches)
         lanes = list(self.state.lanes)
         for bucket, bucket_steps in enumerate(self._schedule.counts(self._first_step + steps)):
             mixture = self._mixtures[bucket]
@@ -91,10 +96,12 @@ class TrainingPlan(Plan):
             for number, count in zip(self._members[bucket], mixture.counts(done), strict=True):
                 lanes[number] = replace(lanes[number], count=lanes[number].start + count)
         advance = sum(new.count - old.count for new, old in zip(lanes, self.state.lanes, strict=True))
-        return replace(self.state, lanes=tuple(lanes), position=self.state.position + advance)
+        position = self.state.position + advance
+        return replace(self.state, lanes=tuple(lanes), position=position, step=self.state.step_after(steps))
 
     def following(self) -> "TrainingPlan":
-        return plan_epoch(self.recipe, self.layout, self.state.epoch + 1, self.state)
+        state = replace(self.state, step=self.state.step_after(self.steps))
+        return plan_epoch(self.recipe, self.layout, state.epoch + 1, state)
 
     def factory(self) -> Callable[[Recipe], Plan]:
         return partial(TrainingPlan, state=self.state, layout=self.layout)
@@ -126,7 +133,7 @@ class TrainingPlan(Plan):
 
     def _batches(self, sizes: Ints) -> Ints:
         """Batches per rank in steps of these sizes. Only an epoch's last step may have fewer than `accumulate`."""
-        if self._has_buckets:
+        if self._has_buckets or self.layout.even_steps:
             return np.full_like(sizes, self.layout.accumulate)
         return divide_up(sizes, self.layout.batch_size * self.layout.world_size)
 
@@ -202,13 +209,26 @@ def plan_epoch(recipe: Recipe, layout: Layout, epoch: int, state: State | None =
     return TrainingPlan(recipe, at_epoch(state, epoch, recipe, layout), layout)
 
 
+def largest_global_batch(recipe: Recipe) -> int:
+    """The largest that `whole_epoch` admits with `drop_last`."""
+    if recipe.settings.bucket_by is not None and recipe.is_single_pass:
+        return min(_rows_by_bucket(recipe).values())
+    return recipe.epoch_size
+
+
+def _rows_by_bucket(recipe: Recipe) -> Counter[str]:
+    rows: Counter[str] = Counter()
+    for lane in sorted(recipe.lanes, key=lambda lane: lane.bucket):
+        rows[lane.bucket] += lane.rows
+    return rows
+
+
 def whole_epoch(recipe: Recipe, layout: Layout) -> TrainingPlan:
     """The first epoch of a fresh run. Every whole epoch has its length. Refuses settings that would hide rows."""
     plan = plan_epoch(recipe, layout, 0)
     size = layout.global_batch_size
     if layout.drop_last and recipe.settings.bucket_by is not None and recipe.is_single_pass:
-        buckets = lanes_by_bucket(plan.state)
-        rows = {name: sum(recipe.lanes[lane].rows for lane in lanes) for name, lanes in buckets.items()}
+        rows = _rows_by_bucket(recipe)
         hidden = [f"{name} ({count} rows)" for name, count in rows.items() if count < size]
         if hidden:
             raise LatentsError(

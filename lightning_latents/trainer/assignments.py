@@ -7,7 +7,10 @@ from typing import Any
 from lightning_latents.config import as_sources
 from lightning_latents.loading.assignments import is_same, warn_of_assignment
 from lightning_latents.loading.options import FUNCTION_OPTIONS, Options
+from lightning_latents.loading.ranks import find_rank
 from lightning_latents.trainer.splits import SPLITS
+
+_RANKS = ("rank", "world_size")
 
 
 class AssignmentWatch:
@@ -60,6 +63,8 @@ class AssignmentWatch:
     def _is_in_use(self, name: str, value: object) -> bool:
         if name in vars(self._options):
             return is_same(value, self._in_use[name], partial(self._options.normalized, name))
+        if name in _RANKS and self._in_use[name] is None:  # subclasses often note the process group's values
+            return value is None or is_same(value, find_rank()[_RANKS.index(name)])
         if name in SPLITS:
             return is_same(value, self._in_use[name], as_sources)
         return is_same(value, self._in_use[name])

@@ -3,21 +3,25 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from multiprocessing.context import BaseContext
 from typing import Any, ClassVar, Literal
 
 from lightning_latents.config import BlockShuffle, Sources
 from lightning_latents.config.values import whole
-from lightning_latents.errors import LatentsError
-from lightning_latents.loading.feed import EvaluationFeed, TrainingFeed
+from lightning_latents.errors import LatentsError, warn
+from lightning_latents.loading.agreement import agree_patiently
+from lightning_latents.loading.assignments import Step
+from lightning_latents.loading.feed import EvaluationFeed, Feed, TrainingFeed
 from lightning_latents.loading.frameworks.samplers import RankSampler, UnshuffledRankSampler
 from lightning_latents.loading.loader import LatentLoader, feed_of, loader_of, set_placement
 from lightning_latents.loading.options import Batching, Options
 from lightning_latents.loading.place import Placement
-from lightning_latents.loading.ranks import agreement
+from lightning_latents.loading.ranks import given_ranks
 from lightning_latents.order.state import State
+from lightning_latents.order.training import largest_global_batch
 from lightning_latents.trainer.assignments import AssignmentWatch
-from lightning_latents.trainer.internals import NoValidation
+from lightning_latents.trainer.internals import AbsentLoader, is_tuning_batch_size
 from lightning_latents.trainer.resume.hooks import ResumeHooks
 from lightning_latents.trainer.splits import SPLITS, Splits
 
@@ -43,6 +47,8 @@ class LatentData:
         batch_size: int | None = None,
         global_batch_size: int | None = None,
         eval_batch_size: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
         shuffle: BlockShuffle | bool | Literal["block"] = True,
         seed: int = 0,
         drop_last: bool = True,
@@ -55,6 +61,7 @@ class LatentData:
         device_transforms: Sequence[Callable[..., Any]] = (),
         as_tuple: Sequence[str | int] | None = None,
         max_skipped: float = 0.5,
+        pad_eval: bool = False,
         num_workers: int = 0,
         pin_memory: bool = False,
         prefetch_factor: int | None = None,
@@ -81,6 +88,9 @@ class LatentData:
             batch_size: Rows per rank and batch.
             global_batch_size: Instead, rows per optimizer step, over all ranks and accumulated batches.
             eval_batch_size: Rows per rank and batch in evaluation. By default as in training.
+            rank: This process's place among the data-parallel ranks. By default the Trainer's, or without one that of
+                the process group. Under Fabric with tensor parallelism, give it.
+            world_size: The number of data-parallel ranks. Give it together with `rank`.
             shuffle: True, False, "block" or a `BlockShuffle`. Training only.
             seed: Decides the order and every draw.
             drop_last: Leave out the rows that do not fill an epoch's last step. Training only.
@@ -93,6 +103,8 @@ class LatentData:
             device_transforms: The same, after the batch has moved to the device.
             as_tuple: Field names. Batches become tuples of these fields.
             max_skipped: The share of a rank's rows in an epoch that a transform may skip before that is an error.
+            pad_eval: Fill every evaluation batch to its full size, for loops that gather batches from all ranks. It
+                adds `_valid`, which is false for the filling.
             num_workers: Worker processes. With 0 a thread reads ahead, which is fastest without a `transform`.
             pin_memory: Gather batches into pinned memory.
             prefetch_factor: Batches read ahead by each worker, or by the thread. By default 2.
@@ -111,16 +123,19 @@ class LatentData:
         self._splits = Splits(given, val_fraction, split_seed)
         self._eval_batch_size = None if eval_batch_size is None else whole("eval_batch_size", eval_batch_size)
         self._global_batch_size = global_batch_size
+        self._ranks = given_ranks(rank, world_size)
         self.batch_size = batch_size  # public, because the Tuner sets it
         self._batching("train" if train is not None else "val")  # refuses sizes that cannot work
 
         self._loaders: dict[str, list[LatentLoader]] = {}
         self._callback: ResumeHooks | None = None
         self._loaded: State | None = None
-        if "val" not in self._splits and type(self).val_dataloader is LatentData.val_dataloader:
-            vars(self)["val_dataloader"] = NoValidation(self._lightning_base)
-        sizes = {"global_batch_size": global_batch_size, "eval_batch_size": eval_batch_size}
-        self._assignments = AssignmentWatch(self._options, self._splits.arguments() | sizes)
+        for split in ("train", "val"):  # Lightning asks for these in the other's stage too
+            hook = f"{split}_dataloader"
+            if split not in self._splits and getattr(type(self), hook) is getattr(LatentData, hook):
+                vars(self)[hook] = AbsentLoader(self._lightning_base, split)
+        others = {name: arguments[name] for name in ("global_batch_size", "eval_batch_size", "rank", "world_size")}
+        self._assignments = AssignmentWatch(self._options, self._splits.arguments() | others)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -139,11 +154,14 @@ class LatentData:
 
     def setup(self, stage: str | None = None) -> None:
         """Open the stage's sources, and check that all ranks see the same. Call it on every rank."""
-        splits = _SPLITS_OF_STAGE[getattr(stage, "value", stage)] if stage else SPLITS
-        with agreement() as facts:
-            for split in splits:
-                if split in self._splits:
-                    facts.update(self._facts(split))
+        wanted = _SPLITS_OF_STAGE[getattr(stage, "value", stage)] if stage else SPLITS
+        splits = [split for split in wanted if split in self._splits]
+        if self._is_in_trainer and self._global_batch_size and is_tuning_batch_size(self.trainer):
+            raise LatentsError(
+                "The Tuner looks for the largest batch_size, but this DataModule was given global_batch_size. Tune one "
+                "with batch_size=, then choose accumulate_grad_batches so that each batch is no larger than that."
+            )
+        agree_patiently(partial(self._open_and_describe, splits))
         if self._is_in_trainer and stage == "fit" and "train" in self._splits:
             self._join_trainer()
 
@@ -174,6 +192,11 @@ class LatentData:
     def predict_dataloader(self) -> LatentLoader | list[LatentLoader]:
         return self._evaluation("predict")
 
+    @Step
+    def step(self) -> int:
+        """The training loader's steps since the run began. Under the Trainer, those that the optimizer has taken."""
+        return int(self._placed_loaders("train")[0].step) if "train" in self._splits else 0
+
     def state_dict(self) -> dict[str, Any]:
         """The training loader's state."""
         if "train" not in self._splits or (self._is_in_trainer and "train" not in self._loaders):
@@ -191,12 +214,20 @@ class LatentData:
         trainer = self.trainer
         return trainer is not None and trainer.state.status == "running" and trainer.datamodule is self
 
-    def _facts(self, split: str) -> dict[str, object]:
-        """The loaders' places are left out: a peek before the fit moves one, but not the fit's start."""
+    @property
+    def _strategy_accumulates(self) -> bool:
+        """DeepSpeed steps by its own count of batches, and asks for the training loader's batch size in every stage."""
+        return self._is_in_trainer and bool(self.trainer.strategy.handles_gradient_accumulation)
+
+    def _open_and_describe(self, splits: Sequence[str]) -> dict[str, object]:
+        """The facts that all ranks must share. The loaders' places are not among them, since a peek moves those."""
+        if self._strategy_accumulates and "train" in self._splits:
+            self._placed_loaders("train")
         facts = {}
-        for number, loader in enumerate(self._placed_loaders(split)):
-            for name, fact in feed_of(loader).facts().items():
-                facts[f"{name} ({split} loader {number})"] = fact
+        for split in splits:
+            for number, loader in enumerate(self._placed_loaders(split)):
+                for name, fact in feed_of(loader).facts().items():
+                    facts[f"{name} ({split} loader {number})"] = fact
         return facts
 
     def _join_trainer(self) -> None:
@@ -225,6 +256,8 @@ class LatentData:
         if split not in self._loaders:
             self._loaders[split] = self._open(split)
         loaders = self._loaders[split]
+        if split == "train" and self._callback and self._callback not in self.trainer.callbacks:
+            self._limit_tuned_batch_size(feed_of(loaders[0]))  # the Tuner runs its trials without callbacks
         is_overfitting = self._is_in_trainer and self.trainer.overfit_batches
         for number, loader in enumerate(loaders):
             feed = feed_of(loader)
@@ -233,9 +266,19 @@ class LatentData:
                 loaders[number] = loader_of(UnshuffledRankSampler(feed))
         return loaders
 
+    def _limit_tuned_batch_size(self, feed: Feed) -> None:
+        """The Tuner doubles the size until memory runs out, which on small data would leave no whole step."""
+        if self.batch_size is None or not self._options.drop_last:
+            return
+        layout = feed.layout()
+        largest = largest_global_batch(feed.lanes.recipe) // (layout.world_size * layout.accumulate)
+        if self.batch_size > largest > 0:
+            warn(f"The data is too small for a batch_size above {largest}, so that is kept, whatever the Tuner says.")
+            self.batch_size = largest
+
     def _open(self, split: str) -> list[LatentLoader]:
         feed_class = TrainingFeed if split == "train" else EvaluationFeed
-        placement = Placement(self._batching(split))
+        placement = Placement(self._batching(split), ranks=self._ranks)
         feeds = [feed_class(dataset, self._options, placement) for dataset in self._splits.open(split)]
         return [loader_of(RankSampler(feed)) for feed in feeds]
 
@@ -248,10 +291,16 @@ class LatentData:
         sharding = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
         # Without device transforms, the Trainer moves the batch itself.
         device = trainer.strategy.root_device if self._options.device_transforms else None
-        ranks = sharding["rank"], sharding["num_replicas"]
-        # Under tensor parallelism, several devices are one rank to the data.
-        ranks_per_node = min(trainer.num_devices, math.ceil(sharding["num_replicas"] / trainer.num_nodes))
-        return Placement(batching, trainer.accumulate_grad_batches, ranks, device, ranks_per_node)
+        rank, world_size = self._ranks or (sharding["rank"], sharding["num_replicas"])
+        return Placement(
+            batching,
+            accumulate=trainer.accumulate_grad_batches,
+            ranks=(rank, world_size),
+            device=device,
+            # Under tensor parallelism, several devices are one rank to the data.
+            ranks_per_node=min(trainer.num_devices, math.ceil(world_size / trainer.num_nodes)),
+            even_steps=self._strategy_accumulates,
+        )
 
     def _batching(self, split: str) -> Batching:
         if split != "train" and self._eval_batch_size:

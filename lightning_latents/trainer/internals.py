@@ -24,6 +24,7 @@ _FIT_PARTS = (
     "fit_loop._can_stop_early",
     "fit_loop._combined_loader",
     "fit_loop._data_fetcher",
+    "fit_loop._data_source.dataloader",
     "fit_loop._last_train_dl_reload_epoch",
     "fit_loop._restarting",
     "fit_loop._skip_backward",
@@ -34,7 +35,9 @@ _FIT_PARTS = (
     "fit_loop.epoch_loop._should_check_val_fx",
     "fit_loop.epoch_loop.batch_progress.is_last_batch",
     "fit_loop.epoch_loop.reset",
+    "fit_loop.epoch_loop.scheduler_progress.total.completed",
     "fit_loop.epoch_loop.update_lr_schedulers",
+    "fit_loop.epoch_loop.val_loop._combined_loader",
     "fit_loop.epoch_loop.val_loop._restarting",
 )
 
@@ -92,6 +95,11 @@ class FitLoop:
         return int(self._batches.total.ready)
 
     @property
+    def scheduler_steps(self) -> int:
+        """How often Lightning has stepped any learning-rate scheduler."""
+        return int(self._epoch.scheduler_progress.total.completed)
+
+    @property
     def logger_step(self) -> int:
         """It moves after a step's validation and schedulers."""
         return int(self._epoch._batches_that_stepped)
@@ -126,6 +134,15 @@ class FitLoop:
     def train_loaders(self) -> list[Any]:
         self._fit.setup_data()
         return [] if self._fit._combined_loader is None else list(self._fit._combined_loader.flattened)
+
+    def val_loaders(self) -> list[Any]:
+        """Those of the validation run under way."""
+        return list(self._epoch.val_loop._combined_loader.flattened)
+
+    def is_wrapped_by_strategy(self, loader: Any) -> bool:
+        """Whether `train_dataloader()` returns this very loader, and the strategy wraps it, as XLA's does."""
+        wraps = self._trainer.strategy.process_dataloader(loader) is not loader
+        return wraps and self._fit._data_source.dataloader() is loader
 
     def measure_again(self, length: int) -> bool:
         """Have Lightning ask for the loader anew if its length has changed. Returns whether it had."""
@@ -224,14 +241,21 @@ class LoaderSwap:
         self._loop._data_source = self._source
 
 
-class NoValidation:
-    """Stands in for `val_dataloader`. Lightning looks through `__wrapped__`, and so sees no validation data."""
+class AbsentLoader:
+    """Stands in for a hook such as `val_dataloader`. Lightning looks through `__wrapped__`, and sees no such data."""
 
-    def __init__(self, lightning_base: Any) -> None:
-        self.__wrapped__ = lightning_base.val_dataloader
+    def __init__(self, lightning_base: Any, split: str) -> None:
+        self.__wrapped__ = getattr(lightning_base, f"{split}_dataloader")
+        self._split = split
 
     def __call__(self) -> NoReturn:
-        raise LatentsError("LatentDataModule was given no val data. Pass val= or val_fraction=.")
+        arguments = "val= or val_fraction=" if self._split == "val" else f"{self._split}="
+        raise LatentsError(f"LatentDataModule was given no {self._split} data. Pass {arguments}.")
+
+
+def is_tuning_batch_size(trainer: Any) -> bool:
+    """Whether a `BatchSizeFinder`, which `Tuner.scale_batch_size` adds, is going to assign to `batch_size`."""
+    return any(getattr(callback, "_batch_arg_name", None) == "batch_size" for callback in trainer.callbacks)
 
 
 def worker_seeder(rank: int) -> Callable[[int], None] | None:

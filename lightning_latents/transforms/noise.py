@@ -6,7 +6,7 @@ made by integer operations on the seeds' device, where torch's generators would 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -33,12 +33,12 @@ def keyed_randn(
     """
     if not dtype.is_floating_point:
         raise LatentsError(f"keyed_randn needs a floating-point dtype, not {dtype}.")
-    return _draw(_normal, seeds, shape, _key("normal", stream), dtype)
+    return _draw("normal", seeds, shape, stream, dtype)
 
 
 def keyed_rand(seeds: torch.Tensor, shape: Sequence[int] | None = None, *, stream: str) -> torch.Tensor:
     """Uniform float32 values in `[0, 1)`. The arguments are those of `keyed_randn`."""
-    return _draw(_uniform, seeds, shape, _key("uniform", stream), torch.float32)
+    return _draw("uniform", seeds, shape, stream, torch.float32)
 
 
 def keyed_randint(
@@ -54,7 +54,7 @@ def keyed_randint(
 
 def keyed_bits(seeds: torch.Tensor, shape: Sequence[int] | None = None, *, stream: str) -> torch.Tensor:
     """Uniform int64 values in `[0, 2**63)`."""
-    return _draw(_bits, seeds, shape, _key("integer", stream), torch.int64)
+    return _draw("integer", seeds, shape, stream, torch.int64)
 
 
 def check_seeds(seeds: object) -> torch.Tensor:
@@ -70,14 +70,33 @@ def _key(kind: str, stream: str) -> int:
     return _signed(hash_text(f"{kind}/{stream}"))
 
 
-def _draw(
-    make: Callable[[torch.Tensor], torch.Tensor],
-    seeds: torch.Tensor,
-    shape: Sequence[int] | None,
-    key: int,
-    dtype: torch.dtype,
+def _draw(kind: str, seeds: torch.Tensor, shape: Sequence[int] | None, stream: str, dtype: torch.dtype) -> torch.Tensor:
+    if torch.compiler.is_compiling():
+        values: torch.Tensor = _draw_as_one_operator(
+            kind, seeds, seeds.shape if shape is None else shape, stream, dtype
+        )
+        return values
+    return _fill(kind, seeds, shape, stream, dtype)
+
+
+# A compiler cannot trace the hash of a stream's name, and would round fused arithmetic in another way. Calling an
+# operator imports the compiler, which takes seconds, so eager code does without it.
+@torch.library.custom_op("lightning_latents::keyed_draw", mutates_args=())
+def _draw_as_one_operator(
+    kind: str, seeds: torch.Tensor, shape: Sequence[int], stream: str, dtype: torch.dtype
 ) -> torch.Tensor:
-    """Fill a tensor with what `make` makes of each place's word."""
+    return _fill(kind, seeds, shape, stream, dtype)
+
+
+@_draw_as_one_operator.register_fake
+def _empty_draw(kind: str, seeds: torch.Tensor, shape: Sequence[int], stream: str, dtype: torch.dtype) -> torch.Tensor:
+    return seeds.new_empty(shape, dtype=dtype)
+
+
+def _fill(kind: str, seeds: torch.Tensor, shape: Sequence[int] | None, stream: str, dtype: torch.dtype) -> torch.Tensor:
+    """A tensor with a value of this kind for each place's word."""
+    key = _key(kind, stream)
+    make = {"normal": _normal, "uniform": _uniform, "integer": _bits}[kind]
     rows = len(check_seeds(seeds))
     shape = (rows,) if shape is None else shape
     if not is_list(shape) or not shape or shape[0] != rows:

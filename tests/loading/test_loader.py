@@ -256,3 +256,18 @@ def test_the_callers_modes_do_not_reach_a_batch(tmp_path, mode):
         batches = list(LatentLoader(LatentDataset(source), batch_size=2))
     tensors = [tensor for batch in batches for tensor in batch.values()]
     assert {(tensor.device.type, tensor.is_inference()) for tensor in tensors} == {("cpu", False)}
+
+
+def test_a_module_that_evaluation_has_moved_to_the_device_can_still_be_trained_through(dataset):
+    class Scale(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("factor", torch.ones(3))
+
+        def forward(self, batch):
+            return batch
+
+    scale = Scale()
+    with torch.inference_mode():
+        list(LatentLoader(dataset, batch_size=8, mode="eval", device="meta", device_transforms=[scale]))
+    assert scale.factor.is_meta and not scale.factor.is_inference()

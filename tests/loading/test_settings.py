@@ -27,6 +27,7 @@ OTHER_VALUES = {
     "device_transforms": [print],
     "as_tuple": ["id"],
     "max_skipped": 0.1,
+    "pad_eval": True,
     "num_workers": 2,
     "pin_memory": True,
     "prefetch_factor": 7,

@@ -216,3 +216,11 @@ def test_empty_tensors_of_any_dtype_come_from_a_worker(dtype):
     slots = Slots(1)
     (found,) = slots.unpack(0, slots.pack([torch.empty((0, 3), dtype=dtype)]), Recycler())
     assert (found.shape, found.dtype) == ((0, 3), dtype)
+
+
+def test_slots_are_in_memory_also_where_python_has_no_memfd_create(dataset, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    before = holdings()["slots"]
+    batches = iter(LatentLoader(dataset, batch_size=2, num_workers=1))
+    next(batches)
+    assert holdings()["slots"] > before

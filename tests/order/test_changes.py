@@ -91,7 +91,8 @@ def damaged(state):
     for holder in (state, state["sources"][0], state["lanes"][0]):
         for name, value in list(holder.items()):
             del holder[name]
-            yield name
+            if name != "step":  # a run that began with version 1 has none
+                yield name
             if isinstance(value, int):
                 holder[name] = "seven"
                 yield name

@@ -11,4 +11,4 @@ def as_version_1(state):
     """What the release of version 1 saved at the same place. `tests/release` pins the keys that are left."""
     added = ("content", "held_out")
     sources = [{key: value for key, value in source.items() if key not in added} for source in state["sources"]]
-    return state | {"version": 1, "sources": sources}
+    return {key: value for key, value in state.items() if key != "step"} | {"version": 1, "sources": sources}

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import LearningRateFinder, StochasticWeightAver
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
-from lightning_latents import LatentDataModule, LatentDataset, LatentLoader, LatentsError
+from lightning_latents import LatentDataModule, LatentDataset, LatentLoader, LatentsError, LatentsWarning
 from lightning_latents.pytorch_lightning import LatentDataModule as OtherNameDataModule
 from lightning_latents.trainer.internals import FitLoop
 from tests.docs import runner
@@ -143,6 +143,40 @@ def test_the_tuner_sets_the_batch_size_and_uses_up_no_rows(train, val):
     model.history.clear()
     trainer.fit(model, data)
     assert model.steps == fit(LatentDataModule(train, batch_size=data.batch_size)).steps
+
+
+@pytest.mark.parametrize("mode", ["power", "binsearch"])
+def test_the_tuner_stops_at_the_size_of_small_data(train, val, mode):
+    data, model, trainer = LatentDataModule(train, val=val, batch_size=2), Tunable(), make_trainer(max_epochs=1)
+    with pytest.warns(LatentsWarning, match="too small for a batch_size above 26"):
+        found = Tuner(trainer).scale_batch_size(model, datamodule=data, mode=mode, steps_per_trial=1)
+    assert 24 <= found == data.batch_size <= 26
+    model.history.clear()
+    trainer.fit(model, data)
+    assert [len(rows) for rows in model.steps] == [found]
+
+
+def test_the_tuner_is_refused_a_global_batch_size(train):
+    with pytest.raises(LatentsError, match="Tune one with batch_size="):
+        Tuner(make_trainer()).scale_batch_size(Tunable(), datamodule=LatentDataModule(train, global_batch_size=2))
+
+
+@pytest.mark.parametrize("flags", [{}, {"limit_train_batches": 3}, {"overfit_batches": 2}], ids=str)
+def test_the_datamodules_step_is_the_trainers_in_every_hook_and_after_every_resume(train, flags, tmp_path):
+    class Comparing(SaveAlways):
+        def act(self, trainer, label):
+            assert trainer.datamodule.step == trainer.global_step, label
+            super().act(trainer, label)
+
+    def run(saver, ckpt=None):
+        data = LatentDataModule(train, batch_size=4, drop_last=False)
+        model = fit(data, saver, ckpt=ckpt, accumulate_grad_batches=2, **flags)
+        assert data.step == len(model.steps)
+
+    saver = Comparing(tmp_path)
+    run(saver)
+    for path in saver.paths[3::7]:
+        run(Comparing(tmp_path / "again", ["on_train_batch_end"]), path)
 
 
 def test_a_learning_rate_finder_within_the_fit_uses_up_no_rows(train):

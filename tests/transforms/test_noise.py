@@ -111,3 +111,14 @@ def test_places_rows_streams_and_kinds_are_uncorrelated(power):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(LatentsError, match=message):
         call()
+
+
+@pytest.mark.parametrize("draw", DRAWS, ids=["randn", "rand", "randint"])
+def test_a_draw_compiles_as_one_graph_and_keeps_its_values(draw):
+    def noise(latents, seeds):
+        return draw(seeds, latents.shape, stream="noise") * 2, draw(seeds, stream="time")
+
+    compiled = torch.compile(noise, fullgraph=True, backend="aot_eager")
+    for rows, width in ((5, 3), (4, 7)):  # the second shape makes the sizes symbolic
+        arguments = torch.zeros(rows, 2, width), SEEDS[:rows]
+        assert all(map(torch.equal, compiled(*arguments), noise(*arguments)))

@@ -11,6 +11,7 @@ from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.errors import LatentsError
 from lightning_latents.loading.loader import default_options
 from lightning_latents.loading.options import Batching
+from lightning_latents.loading.place import Placement
 from lightning_latents.order.recipe import Layout, Settings
 from lightning_latents.order.resume import OnDataChange
 from lightning_latents.order.state import State
@@ -56,7 +57,8 @@ def read_run(args: argparse.Namespace) -> Run:
     (dataset,) = splits.open("train")
     options = default_options(**{name: value for name, value in data.items() if name in _ORDER_OPTIONS})
     batching = Batching(data.get("batch_size"), data.get("global_batch_size"))
-    layout = batching.layout(0, whole("world_size", world_size), whole("accumulate", accumulate), options.drop_last)
+    placement = Placement(batching, whole("accumulate", accumulate), (0, whole("world_size", world_size)))
+    layout = placement.layout(options.drop_last, exact=True)
 
     has_limit = repr(trainer.get("limit_train_batches", 1.0)) != "1.0"  # the int 1 is a limit
     counts_steps = not has_limit and saved.global_step == (progress.logger_step if progress else 0)

@@ -1,9 +1,11 @@
-"""The two things that a loader needs and no public interface gives. Neither fails if a release takes it away.
+"""What a loader needs and no public interface gives. Nothing here fails if a release takes it away.
 
 What the DataModule needs of Lightning's loops is in `trainer/internals.py`, since this layer does not import Lightning.
 """
 
 import sys
+
+import torch.distributed as dist
 
 
 def is_iterated_by_trainer() -> bool:
@@ -21,3 +23,14 @@ def stop_workers(iterator: object) -> None:
     shut_down = getattr(iterator, "_shutdown_workers", None)
     if shut_down:
         shut_down()
+
+
+def mesh_dimensions() -> dict[str, int]:
+    """The size of each named dimension of this process's device meshes, which only their groups' labels tell."""
+    world = getattr(dist.distributed_c10d, "_world", None)
+    sizes = {}
+    for group in getattr(world, "pg_map", ()):
+        label = getattr(group, "group_desc", "")
+        if label.startswith("mesh_"):
+            sizes[label.removeprefix("mesh_")] = group.size()
+    return sizes

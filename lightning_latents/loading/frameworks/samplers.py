@@ -73,16 +73,20 @@ class RankBatchSampler:
                 "For overfit_batches, give the Trainer a LatentDataModule."
             )
         self.sampler = sampler
-        self.batch_size = batch_size
         self.drop_last = drop_last
         # Our loader adds a permit before it iterates this. It is a list so that Lightning's wrapper, which copies
         # this object's attributes, shares it.
         self.permits: list[None] = []
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in ("batch_size", "drop_last") and name in vars(self) and not is_same(value, vars(self)[name]):
-            warn_of_assignment(f"LatentLoader.batch_sampler.{name}", value, vars(self)[name], _WAY_OUT)
-        super().__setattr__(name, value)
+        if name in ("batch_size", "drop_last") and hasattr(self, name) and not is_same(value, getattr(self, name)):
+            warn_of_assignment(f"LatentLoader.batch_sampler.{name}", value, getattr(self, name), _WAY_OUT)
+        vars(self)[name] = value
+
+    @property
+    def batch_size(self) -> int:
+        """Lightning's DeepSpeed strategy asks for it, also under `validate`, where it need not divide exactly."""
+        return self.sampler.feed.placement.layout(self.drop_last, exact=False).batch_size
 
     def __len__(self) -> int:
         return len(self.sampler.feed.whole_plan())

@@ -44,8 +44,11 @@ class Finisher:
 
         outputs = self._lanes.outputs
         self._pads = {name: out.pad for name, out in outputs.items() if out.pad and out.pad.length == "longest"}
-        adds_fields = options.metadata or self._wants_seeds
+        self._added_fields = options.added_fields(locator.training)
+        adds_fields = bool(self._added_fields) or self._wants_seeds
         self._has_work = self.works_on_rows or adds_fields
+        if options.pads(locator.training) and options.as_tuple is not None and "_valid" not in options.as_tuple:
+            raise LatentsError("pad_eval marks the rows that fill a batch in `_valid`. Add '_valid' to as_tuple.")
         taken = sorted(set(METADATA_FIELDS) & set(outputs))
         if adds_fields and taken:
             raise LatentsError(f"The loader adds {taken}, which the data also has. Rename it with fields=.")
@@ -68,8 +71,8 @@ class Finisher:
         try:
             if rows:
                 batch = self._collate(rows, metadata)
-            elif self._options.metadata:
-                batch = batch | metadata
+            elif self._added_fields:
+                batch = batch | {name: metadata[name] for name in self._added_fields}
             return Finished(self._batch_transforms(batch, seeds), key, seeds, skipped)
         except LatentsError:
             raise

@@ -42,6 +42,7 @@ class RowTransform:
         self._lanes = locator.lanes
         self._options = options
         self._function = options.row_transform(locator.training)
+        self._added_fields = options.added_fields(locator.training)
         self._wants_rng = self._function is not None and names_argument(self._function, "rng")
 
     def __call__(self, located: Located, index: int, batch: Batch) -> tuple[list[Row], list[str]]:
@@ -64,6 +65,8 @@ class RowTransform:
                     kept.append(self._substitute(located, place, row))
         if not kept:
             kept.append(self._substitute(located, places.start, replace(given[0], valid=False)))
+        if self._options.pads(self._locator.training):
+            kept += [self._as_filling(kept[-1])] * (len(given) - len(kept))
         return kept, skipped
 
     @cached_property
@@ -102,7 +105,7 @@ class RowTransform:
         return shapes
 
     def _apply(self, row: Row) -> Row:
-        value: Batch = row.value | row.metadata if self._options.metadata else row.value
+        value = self._with_metadata(row.value, row)
         if self._function is None:
             return replace(row, value=value)
         if self._options.reseed:
@@ -117,9 +120,17 @@ class RowTransform:
         except Exception as error:
             where = self._describe(row)
             raise LatentsError(f"The transform failed on {where}: {type(error).__name__}: {error}") from error
-        if self._options.metadata and isinstance(result, dict):
-            result = result | row.metadata
-        return replace(row, value=result)
+        return replace(row, value=self._with_metadata(result, row))
+
+    def _with_metadata(self, value: Any, row: Row) -> Any:
+        if not self._added_fields or not isinstance(value, dict):
+            return value
+        metadata = row.metadata
+        return value | {name: metadata[name] for name in self._added_fields}
+
+    def _as_filling(self, row: Row) -> Row:
+        """A transformed row once more, in the place of a skipped one. The transform may have moved `_valid`."""
+        return self._apply(replace(row, value=self._read(row.source, row.row, row.seed), valid=False))
 
     def _substitute(self, located: Located, place: int, skipped: Row) -> Row:
         """Another row of the same lane, which the transform accepts. It is the same one on any layout."""

@@ -26,6 +26,7 @@ from lightning_latents.storage.memory.maps import MAP_FAILED, libc
 _SLOT_SPAN = 2**36
 _ALIGNMENT = 64
 _SMALLEST_MAP = 2**20
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 
 class Slots:
@@ -137,7 +138,10 @@ def _inherit(count: int, duplicate: Any) -> Slots:
 
 
 def _nameless_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("lightning-latents")
+    if hasattr(libc, "memfd_create"):
+        # conda builds Python against a C library that is too old for `os.memfd_create`, but runs it on the system's.
+        descriptor: int = libc.memfd_create(b"lightning-latents", _CLOSE_ON_EXEC)
+        if descriptor >= 0:
+            return descriptor
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

@@ -17,6 +17,7 @@ import numpy as np
 from lightning_latents.storage.memory.maps import libc
 from lightning_latents.storage.memory.spans import Spans
 
+_PIDFD_OPEN = 434
 _PROCESS_MADVISE = 440  # the same on every architecture that torch runs on
 _MOST_RANGES = 1024
 # One request reads no more than the device's read-ahead size, which is at least this by default.
@@ -84,11 +85,10 @@ def request_pages(spans: Spans) -> None:
 
 def _request_together(ranges: np.ndarray) -> int:
     """Linux takes many ranges in one call, where the kernel and sandbox allow. Returns how many it took."""
-    if sys.platform != "linux" or not hasattr(os, "pidfd_open"):
+    if sys.platform != "linux":
         return 0
-    try:
-        process = os.pidfd_open(os.getpid())
-    except OSError:
+    process = libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, os.getpid(), 0)))  # conda's Python has no os.pidfd_open
+    if process < 0:
         return 0
     try:
         for first in range(0, len(ranges), _MOST_RANGES):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from lightning_latents.errors import warn
+from lightning_latents.loading.agreement import agreement
 from lightning_latents.loading.feed import TrainingFeed
 from lightning_latents.loading.loader import LatentLoader, feed_of
-from lightning_latents.loading.ranks import agreement
 from lightning_latents.order.state import State
 from lightning_latents.trainer.internals import FitLoop
 from lightning_latents.trainer.resume.driver import Driver, Fit
@@ -57,6 +57,8 @@ class ResumeHooks:
         fit = self._fit
         if fit is None:
             return
+        if self._driver:  # an interrupt has cut the end of `_run_fit` short
+            self._end_fit(fit, is_checkpoint=False)
         self._fit = None
         self._loader = None
         fit.loop.unwrap()
@@ -112,8 +114,7 @@ class ResumeHooks:
         """The data's place after the last optimizer step."""
         assert self._fit is not None
         if self._driver:
-            data, _ = self._driver.checkpoint()
-            return data
+            return self._driver.state()
         return self._start.data or self._fit.place.cursor.state(self._fit.feed.layout())
 
     def _run_fit(self, run: Callable[[], None]) -> None:
@@ -134,20 +135,26 @@ class ResumeHooks:
             run()
             return
 
-        driver = Driver(fit)
+        driver = Driver(fit, start.data, start.progress)
+        self._driver = driver
+        is_still_to_check = start.is_checkpoint  # if the checkpoint is refused, the next fit must refuse it too
         try:
-            driver.start(start.data, start.progress, start.is_checkpoint)
-            self._driver = driver
+            driver.start(start.is_checkpoint)
+            is_still_to_check = False
             run()
         finally:
-            driver.close()
-            if self._driver:
-                self._start = _Start(*driver.checkpoint(), global_step=fit.trainer.global_step)
-                self._driver = None
+            self._end_fit(fit, is_still_to_check)
+
+    def _end_fit(self, fit: Fit, is_checkpoint: bool) -> None:
+        """Keep the driver's last place, for `save_checkpoint` and the next fit."""
+        assert self._driver is not None
+        self._driver.close()
+        self._start = _Start(*self._driver.checkpoint(), is_checkpoint, fit.trainer.global_step)
+        self._driver = None
 
     def _trains_on_our_loader(self, fit: Fit) -> bool:
         loaders = fit.loop.train_loaders()
-        if len(loaders) == 1 and loaders[0] is self._loader:
+        if len(loaders) == 1 and (loaders[0] is self._loader or fit.loop.is_wrapped_by_strategy(self._loader)):
             return True
         if loaders:
             warn(

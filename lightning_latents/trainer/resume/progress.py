@@ -34,6 +34,7 @@ class Progress:
     pending: frozenset[str] = frozenset()  # the duties that Lightning has still to do
     # At the start of training and in this epoch. They differ if a callback schedules the accumulation.
     accumulate: tuple[int, int] = (1, 1)
+    batch_size: tuple[int, int] | None = None  # likewise, but only if they differ
     metrics: Mapping[str, float] = field(default_factory=dict)  # for a pending duty that monitors one
 
 
@@ -47,6 +48,8 @@ def write_checkpoint(checkpoint: dict[str, Any], data: State, progress: Progress
         "accumulate": list(progress.accumulate),
         "metrics": dict(progress.metrics),
     }
+    if progress.batch_size:
+        loop["batch_size"] = list(progress.batch_size)
     checkpoint[KEY] = {"data": data.to_dict(), "loop": loop}
 
 
@@ -58,15 +61,20 @@ def read_checkpoint(checkpoint: Mapping[str, Any]) -> tuple[State, Progress] | N
     data = State.from_dict(entry.get("data") if isinstance(entry, Mapping) else None)
     try:
         loop = entry["loop"]
-        initial, current = loop["accumulate"]
         return data, Progress(
             whole("epoch", loop["epoch"], 0),
             one_of("stage", loop["stage"], ["before", "within", "used_up"]),
             whole("total_batches", loop["total_batches"], 0),
             whole("logger_step", loop["logger_step"], 0),
             frozenset(one_of("owed", duty, _DUTIES) for duty in loop["owed"]),
-            (whole("accumulate", initial), whole("accumulate", current)),
+            _pair(loop, "accumulate"),
+            _pair(loop, "batch_size") if "batch_size" in loop else None,
             {str(name): float(value) for name, value in loop["metrics"].items()},
         )
     except (LatentsError, KeyError, TypeError, ValueError, AttributeError) as error:
         raise LatentsError(f"The checkpoint's {KEY!r} entry is damaged ({error!r}). Resume from another.") from error
+
+
+def _pair(loop: Mapping[str, Any], name: str) -> tuple[int, int]:
+    initial, current = loop[name]
+    return whole(name, initial), whole(name, current)
