@@ -24,6 +24,7 @@ from lightning_latents.order.records import HeldOut, Split
 from lightning_latents.order.selection import Selection
 from lightning_latents.storage.files.fileset import FileSet
 from lightning_latents.storage.memory.page_hints import available_memory
+from lightning_latents.storage.remote.openings import open_with_other_ranks
 from lightning_latents.storage.remote.ranges import probing
 
 # The rest is for the model, the workers and other files.
@@ -45,16 +46,19 @@ class LatentDataset(Dataset[Batch]):
     def __init__(self, sources: Sources | Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         configs = as_sources(sources)
         check_weights(configs)
+        open_with_other_ranks(configs, lambda: self._open(configs))
+        self._held_out: list[HeldOut | None] = [None] * len(configs)
+        self._warnings: set[str] = set()  # those given so far; both sides of a split share it
+        _choose_read_ahead(opened_sources(self))
+        release_maps(self)
+
+    def _open(self, configs: Sequence[Source]) -> None:
         with probing():
             self._readers = [SourceReader(open_source(source)) for source in configs]
             for reader in self._readers:
                 reader.check_selected_rows()
             self._outputs = settle_outputs(self._readers)
             self._digests = [take_digests(reader.source, reader.sample) for reader in self._readers]
-        self._held_out: list[HeldOut | None] = [None] * len(configs)
-        self._warnings: set[str] = set()  # those given so far; both sides of a split share it
-        _choose_read_ahead(opened_sources(self))
-        release_maps(self)
 
     @property
     def schema(self) -> dict[str, FieldSchema]:

@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 
 from lightning_latents import LatentDataset, LatentsError, Source
+from lightning_latents.formats.latents.manifest import MANIFEST
 from lightning_latents.storage.remote import retries
 from lightning_latents.storage.remote.ranges import in_parallel
 from lightning_latents.storage.remote.store import Store
@@ -148,7 +149,9 @@ def test_a_refusal_is_not_retried(small, proxy, fault, message):
     proxy.fault = lambda request: fault
     with pytest.raises(LatentsError, match=f"Cannot read s3://data/small: .*{message}"):
         LatentDataset(small.url)
-    assert len(proxy.requests) == 1
+    # A 403 may only mean that listing is not allowed, so each kind of index is asked for too.
+    indexes = [f"small/{MANIFEST}", "small/index.json"] if fault == "403" else []
+    assert sorted(request.key for request in proxy.requests) == sorted(["", *indexes])
 
 
 def test_a_server_that_is_down_is_named():

@@ -162,7 +162,8 @@ def test_plain_shards_on_a_web_server_are_given_as_a_list():
 def test_a_file_with_no_etag_that_changed_is_an_error(tmp_path):
     shard = sorted(write_shards(tmp_path / "rows", 4).glob("*.safetensors"))[2]
     with files_at(tmp_path) as root:
-        loader = loader_of(f"{root}/rows")
+        paths = sorted(shard.parent.glob("*.safetensors"))
+        loader = loader_of([f"{root}/rows/{path.name}" for path in paths], format="safetensors", layout="stacked")
         shard.write_bytes(shard.read_bytes() + b"?")
         with pytest.raises(LatentsError, match=f"{shard.name} changed during the run"):
             list(loader)

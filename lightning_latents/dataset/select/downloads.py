@@ -15,7 +15,7 @@ from lightning_latents.storage.files.fileset import FileSet
 def stored_bytes(file_sets: Iterable[FileSet]) -> int:
     """The size of the user's own files. Asking a derived file for its size could inflate it."""
     origins = (origin_of(file) for files in file_sets for file in files.files)
-    return sum({file.label: file.size for file in origins}.values())
+    return sum({file.label: file.rough_size for file in origins}.values())
 
 
 def announce_scan(setting: str, source: Source, table: Table, names: Sequence[str], selection: Selection) -> None:

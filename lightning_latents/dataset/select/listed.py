@@ -42,6 +42,7 @@ def listed_rows(source: Source, argument: str, table: Table) -> Ints:
 def _find_file(source: Source, argument: str, path: str | os.PathLike[str]) -> File:
     location = find_location(replace(source, path=path))
     if location.names is None or len(location.names) > 1:
+        location.folder.raise_refusal()
         raise LatentsError(f"{argument}={os.fspath(path)!r} must name one file, such as a .txt, .csv, .json or .npy.")
     return location.folder.file(location.names[0])
 

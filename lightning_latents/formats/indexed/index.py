@@ -5,7 +5,8 @@ import re
 import reprlib
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from lightning_latents.errors import LatentsError, examples
@@ -17,6 +18,7 @@ INDEX = "index.json"
 LARGEST_SHARD = 2**32 - 1  # offsets have 32 bits
 LARGEST_INDEX = 2**30
 
+_SEARCHES_FOR_COPIES = 4
 _LFS_POINTER = b"version https://git-lfs"
 # JSON can spell characters that no file name has.
 _IMPOSSIBLE_CHARACTER = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
@@ -30,6 +32,7 @@ class Index:
     prefix: str  # the sub-folder that holds it: empty, or with a final slash
     label: str
     content: Any
+    _searches: Counter[bool] = field(default_factory=Counter)  # for inflated copies, by whether they found one
 
     def get(self, entry: Any, key: str, kind: type[Value]) -> Value:
         value = entry.get(key) if isinstance(entry, dict) else None
@@ -50,27 +53,46 @@ class Index:
         return values
 
     def find(self, name: str) -> File | None:
+        return self.folder.find(self._path(name))
+
+    def find_inflated(self, name: str) -> File | None:
+        """The copy that the format's own reader leaves of a compressed shard, if there is one.
+
+        In a folder that cannot be listed, the search ends if the first few shards have none.
+        """
+        is_hopeless = self._searches[False] >= _SEARCHES_FOR_COPIES and not self._searches[True]
+        if is_hopeless and not self.folder.can_list():
+            return None
+        file = self.find(name)
+        self._searches[file is not None] += 1
+        return file
+
+    def file(self, name: str, *sizes: int, rough_size: int = 0) -> File:
+        """A shard that must exist, and have one of the sizes. Without any, give its `rough_size`."""
+        path = self._path(name)
+        find = partial(_find_shard, self.folder, path, f"{self.label} lists {name!r}", sizes)
+        return self.folder.defer(path, find, max(sizes, default=rough_size), is_exact=len(sizes) == 1)
+
+    def _path(self, name: str) -> str:
         if name.startswith("/") or ".." in name.split("/") or _IMPOSSIBLE_CHARACTER.search(name):
             raise LatentsError(f"{self.label} names {name!r}, which lies outside its folder. Write it again.")
-        return self.folder.find(self.prefix + name)
-
-    def file(self, name: str, *sizes: int) -> File:
-        """A shard that must exist, and have one of the sizes if any is given."""
-        file = self.find(name)
-        if file is None:
-            raise LatentsError(
-                f"{self.label} lists {name!r}, which is missing. Restore the file, or copy the folder again."
-            )
-        if sizes and file.size not in sizes:
-            refuse_lfs_pointer(file)
-            raise LatentsError(
-                f"{file.label} has {file.size:,} bytes, but its index says {sizes[0]:,}. "
-                "It was truncated or replaced: restore it, or copy it again."
-            )
-        return file
+        return self.prefix + name
 
     def damaged(self, problem: str) -> LatentsError:
         return LatentsError(f"{self.label} is damaged: {problem}. Restore it, or write the dataset again.")
+
+
+def _find_shard(folder: Folder, path: str, mention: str, sizes: tuple[int, ...]) -> File:
+    file = folder.find(path)
+    if file is None:
+        raise LatentsError(f"{mention}, which is missing. Restore the file, or copy the folder again.")
+    if sizes and file.size not in sizes:
+        refuse_lfs_pointer(file)
+        raise LatentsError(
+            f"{file.label} has {file.size:,} bytes, but its index says {sizes[0]:,}. "
+            "It was truncated or replaced: restore it, or copy it again."
+        )
+    return file
 
 
 def read_index(folder: Folder, name: str) -> Index:

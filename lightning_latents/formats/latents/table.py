@@ -4,6 +4,7 @@ import json
 import math
 import posixpath
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -82,6 +83,7 @@ def _read_manifest(folder: Folder) -> tuple[Manifest, File]:
             f"{folder.label} is unfinished: its writer is still running, or was stopped. Wait for it, or run it again."
         )
     if file is None:
+        folder.raise_refusal()
         raise LatentsError(
             f"{folder.label} has no {MANIFEST}, which lists its shards and says how their bytes make rows. "
             "Copy the manifest too, or write the dataset again."
@@ -93,8 +95,9 @@ def _read_manifest(folder: Folder) -> tuple[Manifest, File]:
 
 def _check_present(folder: Folder, shards: Sequence[Shard]) -> None:
     """An object store is asked for one listing, and not about each shard."""
+    if not folder.can_list():
+        return
     listed = set() if isinstance(folder, LocalFolder) else set(folder.children()[1])
-    folder.look_up([shard.file for shard in shards])
     for shard in shards:
         if shard.file not in listed:
             folder.file(shard.file, shard.size)
@@ -130,7 +133,8 @@ class _ShardFile(File):
 
     def _file(self) -> File:
         if self._found is None:
-            file = self._folder.file(self._shard.file, self._shard.size)
+            name = self._shard.file
+            file = self._folder.defer(name, partial(self._folder.file, name, self.size), self.size)
             file.expect(("sha256", self._shard.sha256))
             self._found = file
         return self._found

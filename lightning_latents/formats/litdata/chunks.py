@@ -72,7 +72,7 @@ def open_chunks(index: Index, config: dict[str, Any], leaves: Sequence[Leaf], ca
         # Up to release 0.2.39 the size leaves out the header.
         sizes = (size,) if "types" in config else (size, size + header_size(items))
         file = _whole_file(index, name, sizes) if whole_file else index.file(name, *sizes)
-        room = max(sizes) if whole_file else file.size
+        room = max(sizes) if whole_file else file.rough_size
         if header_size(items) > room:
             raise index.damaged(f"it gives {name!r} {items:,} rows, too many for its {size:,} bytes")
         # A remote chunk is copied to the cache anyway.
@@ -88,7 +88,7 @@ def open_chunks(index: Index, config: dict[str, Any], leaves: Sequence[Leaf], ca
 def _whole_file(index: Index, name: str, sizes: tuple[int, ...]) -> File:
     """LitData's reader replaces `chunk.zstd.bin` with `chunk.bin`, and leaves the index as it is."""
     inflated_name = re.sub(r"\.zstd(:\d+)?\.bin$", ".bin", name)
-    inflated = index.find(inflated_name)
+    inflated = index.find_inflated(inflated_name)
     if inflated and (inflated.size in sizes or not index.find(name)):
         return index.file(inflated_name, *sizes)
-    return index.file(name)
+    return index.file(name, rough_size=max(sizes))

@@ -177,7 +177,7 @@ def _open_shard(index: Index, entry: Any, cache: Cache, place: tuple[int, int]) 
     packed_size = index.count(packed, "bytes")
     summary = json.dumps([rows, size, packed_size, _checksum(raw)]).encode()
     # Mosaic's reader inflates a shard next to the original, which it may then delete.
-    inflated = index.find(name)
+    inflated = index.find_inflated(name)
     if inflated and inflated.size == size:
         return _Shard(inflated, rows, _checksum(raw), summary)
     if codec not in CODECS:

@@ -101,13 +101,18 @@ class DerivedFile(File):
     ) -> None:
         self.origin = origin
         self.label = origin.label
-        self.identity = f"{origin.identity}:{recipe}"
         self.is_remote = origin.is_remote
         self.is_cached = origin.is_cached or cache.limit is not None
         self._cache = cache
+        self._recipe = recipe
         self._convert = convert
         self._size = size
         self._place = place
+
+    @property
+    def identity(self) -> str:  # type: ignore[override]
+        """Not fixed at the start, since the origin may have to ask a store for its own."""
+        return f"{self.origin.identity}:{self._recipe}"
 
     @property
     def size(self) -> int:
@@ -160,12 +165,12 @@ class DerivedFile(File):
 def sizes_in_cache(files: Sequence[File]) -> list[int]:
     """The room that each file takes, without making any. Unknown sizes are scaled like the known ones."""
     derived = [file for file in files if isinstance(file, DerivedFile)]
-    growths = [file._size / max(file.origin.size, 1) for file in derived if file._size is not None]
+    growths = [file._size / max(file.origin.rough_size, 1) for file in derived if file._size is not None]
     growth = max(growths, default=1.0)
 
     def size(file: File) -> int:
         if not isinstance(file, DerivedFile):
-            return file.size
-        return int(file.origin.size * growth) if file._size is None else file._size
+            return file.rough_size
+        return int(file.origin.rough_size * growth) if file._size is None else file._size
 
     return [size(file) if file.is_cached else 0 for file in files]

@@ -21,10 +21,8 @@ class FetchedFile(File):
 
     is_cached = True
 
-    def __init__(self, label: str, identity: str, size: int, cache: Cache) -> None:
+    def __init__(self, label: str, cache: Cache) -> None:
         self.label = label
-        self.identity = identity
-        self._size = size
         self._cache = cache
         self._checksum: Checksum | None = None
 
@@ -32,24 +30,20 @@ class FetchedFile(File):
     def _pieces(self, start: int, stop: int) -> Iterator[bytes]:
         """Exactly these bytes from where the file lies, or a `LatentsError`."""
 
-    @property
-    def size(self) -> int:
-        return self._size
-
     def expect(self, checksum: Checksum | None) -> None:
         self._checksum = checksum
 
     def cached_shard(self) -> CachedShard:
-        return self._cache.shard(f"{self.identity}:{self._checksum}", self.label, self._copy, self._size, is_exact=True)
+        return self._cache.shard(f"{self.identity}:{self._checksum}", self.label, self._copy, self.size, is_exact=True)
 
     def read(self, offset: int, size: int) -> bytes:
-        stop = min(offset + size, self._size)
+        stop = min(offset + size, self.size)
         if stop <= offset:
             return b""
         content = self.cached_shard().peek(offset, stop - offset)
         if content is not None:
             return content
-        if stop - offset < self._size:
+        if stop - offset < self.size:
             return b"".join(self._pieces(offset, stop))
         whole = io.BytesIO()
         self._copy(whole)
@@ -60,14 +54,14 @@ class FetchedFile(File):
 
     def _copy(self, stream: BinaryIO) -> None:
         if self._checksum is None:
-            for piece in self._pieces(0, self._size):
+            for piece in self._pieces(0, self.size):
                 stream.write(piece)
             return
         algorithm, expected = self._checksum
         for _ in range(_ATTEMPTS):
             stream.seek(0)
             digest = hashlib.new(algorithm, usedforsecurity=False)
-            for piece in self._pieces(0, self._size):
+            for piece in self._pieces(0, self.size):
                 digest.update(piece)
                 stream.write(piece)
             if digest.hexdigest() == expected.lower():
@@ -82,8 +76,13 @@ class CopiedFile(FetchedFile):
     """A file on a slow mount."""
 
     def __init__(self, origin: LocalFile, cache: Cache) -> None:
-        super().__init__(origin.label, origin.identity, origin.size, cache)
+        super().__init__(origin.label, cache)
+        self.identity = origin.identity
         self._origin = origin
+
+    @property
+    def size(self) -> int:
+        return self._origin.size
 
     def _pieces(self, start: int, stop: int) -> Iterator[bytes]:
         for offset in range(start, stop, _PIECE):

@@ -3,7 +3,7 @@
 import os
 import stat
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
@@ -30,6 +30,11 @@ class File(ABC):
     @property
     @abstractmethod
     def size(self) -> int: ...
+
+    @property
+    def rough_size(self) -> int:
+        """For planning room. It is the size, unless finding that out would take a request."""
+        return self.size
 
     @abstractmethod
     def read(self, offset: int, size: int) -> bytes:
@@ -63,6 +68,20 @@ class Folder(ABC):
     @abstractmethod
     def children(self, name: str = "") -> tuple[list[str], list[str]]:
         """The names of the folders and of the files directly in a sub-folder, in no particular order."""
+
+    def can_list(self) -> bool:
+        """False where `children` finds nothing, and each `find` takes a request."""
+        return True
+
+    def raise_refusal(self) -> None:  # noqa: B027
+        """For a caller that has not found what it needs: raise a store's 403 that was taken for a missing file."""
+
+    def defer(self, name: str, find: Callable[[], File], size: int, *, is_exact: bool = True) -> File:
+        """A shard that an index names. If the folder cannot be listed, `find` is not called until that is needed.
+
+        `find` must be picklable. Unless it `is_exact`, `size` is only the file's `rough_size`.
+        """
+        return find()
 
     def look_up(self, names: Sequence[str]) -> None:  # noqa: B027
         """Prepare to `find` many files, where asking about one after another would be slow."""

@@ -26,13 +26,17 @@ def is_web(root: str) -> bool:
     return root.startswith("http")
 
 
+def store_variables() -> tuple[tuple[str, str], ...]:
+    """The part of the environment that says which store is reached, and as whom."""
+    return tuple((name, value) for name, value in os.environ.items() if name.startswith(_VARIABLE_PREFIXES))
+
+
 def client_for(root: str, options: str) -> Any:
     """`options` are JSON. Clients are reused until the settings change, so corrected credentials take effect."""
-    variables = tuple((name, value) for name, value in os.environ.items() if name.startswith(_VARIABLE_PREFIXES))
     paths = [os.path.expanduser(os.environ.get(name, default)) for name, default in _PROFILE_FILES.items()]
     paths.append(google.credentials_path())
     file_times = tuple(os.path.getmtime(path) for path in paths if os.path.exists(path))
-    return _new_client(root, options, variables, file_times)
+    return _new_client(root, options, store_variables(), file_times)
 
 
 @lru_cache(maxsize=64)

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -100,11 +100,15 @@ def read_sample(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
 
 
 def in_parallel(request: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Make the requests side by side, as part of the caller's opening if it is in one."""
     if len(items) < 2:
         return [request(item) for item in items]
     is_over = threading.Event()
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "lightning-latents-request", abandoned.set, (is_over,)) as pool:
+    context = copy_context()
+    context.run(abandoned.set, is_over)
+    context.run(_probed.set, None)  # a probe's ranges belong to the thread that began it
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "lightning-latents-request") as pool:
         try:
-            return list(pool.map(request, items))
+            return list(pool.map(lambda item: context.copy().run(request, item), items))
         finally:
             is_over.set()  # or else Ctrl-C would wait for a rate limit to pass

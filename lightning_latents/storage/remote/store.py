@@ -10,6 +10,7 @@ from lightning_latents.errors import LatentsError
 from lightning_latents.storage.remote.clients import is_web
 from lightning_latents.storage.remote.failures import Cause, Failure
 from lightning_latents.storage.remote.helpers import send
+from lightning_latents.storage.remote.openings import shared_answer
 from lightning_latents.storage.remote.retries import Attempts
 from lightning_latents.storage.remote.transport import Request, Stat
 
@@ -43,13 +44,13 @@ class Store:
 
     def stat(self, key: str) -> Stat | None:
         """None if there is no such object."""
-        parts = self._ask(Request(self.root, self.options, "head", key))
-        return parts[0] if parts else None
+        parts = self._ask_once_a_node(Request(self.root, self.options, "head", key))
+        return Stat(*parts[0]) if parts else None
 
     def listing(self, key: str, *, deep: bool) -> list[tuple[str, Stat | None]]:
         """The keys below `key`, each with its `Stat`, or with None for a folder. A deep listing has no folders."""
-        pages = self._ask(Request(self.root, self.options, "walk" if deep else "list", key))
-        return [entry for page in pages for entry in page]
+        pages = self._ask_once_a_node(Request(self.root, self.options, "walk" if deep else "list", key))
+        return [(name, Stat(*stat) if stat else None) for page in pages for name, stat in page]
 
     def read(self, key: str, stat: Stat, start: int, stop: int) -> Iterator[bytes]:
         """Exactly these bytes of the object as it was when `stat` was taken, in pieces."""
@@ -62,7 +63,8 @@ class Store:
                     yield piece
             except Failure as failure:
                 if failure.cause in (Cause.MISSING, Cause.CHANGED):
-                    raise self._changed(key, stat, self.stat(key)) from None
+                    now = self._ask(Request(self.root, self.options, "head", key))
+                    raise self._changed(key, stat, now[0] if now else None) from None
                 attempts.pause_or_give_up(failure)
 
     def _read_once(self, key: str, stat: Stat, start: int, stop: int) -> Iterator[bytes]:
@@ -84,6 +86,9 @@ class Store:
             yield piece
         if remaining:
             raise Failure(f"the answer ends {remaining:,} bytes early", Cause.NETWORK)
+
+    def _ask_once_a_node(self, request: Request) -> Any:
+        return shared_answer(json.dumps(request), lambda: self._ask(request))
 
     def _ask(self, request: Request) -> list[Any]:
         attempts = Attempts(self.url(request.key), self.retries)

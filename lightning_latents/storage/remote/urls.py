@@ -10,7 +10,8 @@ from lightning_latents.config.secrets import is_url
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.files.base import Folder
-from lightning_latents.storage.remote.objects import RemoteFolder
+from lightning_latents.storage.remote.folders import RemoteFolder
+from lightning_latents.storage.remote.retries import Forbidden
 from lightning_latents.storage.remote.store import SCHEMES, Store
 
 
@@ -22,8 +23,9 @@ def find_urls(
     if len(set(roots)) > 1:
         raise LatentsError(f"The files lie in {examples(dict.fromkeys(roots))}. Give each as a source of its own.")
     store = Store.of(roots[0], options)
-    if len(urls) == 1 and (folder := _whole_folder(store, keys[0], urls[0], cache)):
-        return folder, None
+    whole_folder = _whole_folder(store, keys[0], urls[0], cache) if len(urls) == 1 else None
+    if whole_folder:
+        return whole_folder, None
 
     bases = [_fixed_parent(key) for key in keys]
     common = posixpath.commonpath(bases)
@@ -33,7 +35,8 @@ def find_urls(
     matches = [_matches(folder, store, pattern) for pattern in patterns]
 
     # As on a disk, the folder is the files' common parent, which may lie below the glob's first wildcard.
-    if deeper := posixpath.commonpath([posixpath.dirname(name) for names in matches for name in names]):
+    deeper = posixpath.commonpath([posixpath.dirname(name) for names in matches for name in names])
+    if deeper:
         folder = RemoteFolder(store, f"{common}/{deeper}".strip("/"), cache)
         matches = [[name[len(deeper) + 1 :] for name in names] for names in matches]
     return folder, matches
@@ -43,22 +46,32 @@ def _split(url: str) -> tuple[str, str]:
     if not is_url(url):
         raise LatentsError(f"{url} is a local path in a list of URLs. Give each as a source of its own.")
     scheme, _, rest = url.partition("://")
-    scheme, (host, _, key) = scheme.lower(), rest.partition("/")
+    scheme = scheme.lower()
+    host, _, key = rest.partition("/")
     if scheme not in SCHEMES or not host:
         raise LatentsError(f"Cannot read {url}: a URL starts with s3://, gs://, az:// or https://, then the bucket.")
-    key = unquote(key) if scheme.startswith("http") else key
-    return f"{scheme}://{host}", posixpath.normpath(f"/{key.lstrip('/')}")[1:]
+    if scheme.startswith("http"):
+        key = unquote(key)
+    absolute_key = posixpath.normpath("/" + key.lstrip("/"))
+    return f"{scheme}://{host}", absolute_key[1:]
 
 
 def _whole_folder(store: Store, key: str, url: str, cache: Cache) -> RemoteFolder | None:
     """A name with a suffix is first tried as a file, so that reading one needs no right to list."""
     has_suffix = "." in posixpath.basename(key) and not url.endswith("/")
-    if has_suffix and not _is_glob(key) and store.stat(key):
+    if "*" in key:
         return None
     folder = RemoteFolder(store, key, cache)
-    if store.is_web:
+    if has_suffix and not _is_glob(key):
+        try:
+            if store.stat(key):
+                return None
+        except Forbidden:
+            if folder.can_list() and not any(folder.children()):
+                raise
+    if not folder.can_list():
         return None if _is_glob(key) else folder
-    return folder if "*" not in key and any(folder.children()) else None
+    return folder if any(folder.children()) else None
 
 
 def _matches(folder: RemoteFolder, store: Store, pattern: str) -> list[str]:
@@ -71,16 +84,19 @@ def _matches(folder: RemoteFolder, store: Store, pattern: str) -> list[str]:
                 f"{url} is a folder, but a list or glob in `path` must name files. "
                 "Give its parent folder, or give each folder as a source of its own."
             )
+        folder.raise_refusal()
         raise LatentsError(f"{url} does not exist. Correct the URL, or the endpoint in storage_options.")
     if store.is_web:
         raise LatentsError(f"{url} is a glob, but a web server cannot be listed. Give a list of the files' URLs.")
-    if names := list(dict.fromkeys(_glob(folder, "", pattern.split("/")))):
-        return names
-    raise LatentsError(f"No file matches {url}. Correct the pattern.")
+    names = list(dict.fromkeys(_glob(folder, "", pattern.split("/"))))
+    if not names:
+        folder.raise_refusal()
+        raise LatentsError(f"No file matches {url}. Correct the pattern.")
+    return names
 
 
 def _glob(folder: Folder, parent: str, parts: Sequence[str]) -> Iterator[str]:
-    part, rest = parts[0], parts[1:]
+    part, *rest = parts
     if rest and not _is_glob(part):
         yield from _glob(folder, f"{parent}{part}/", rest)
         return
