@@ -218,24 +218,32 @@ MESH = "lightning.pytorch.strategies.ModelParallelStrategy"
         ({"devices": "auto", "accelerator": "cpu", "num_nodes": 2}, 2),
         ({"devices": 8, "num_nodes": 2, "strategy": MESH}, 2),
         ({"devices": "auto", "strategy": {"class_path": MESH, "init_args": {"data_parallel_size": 4}}}, 4),
-        ({"devices": "auto"}, None),
-        ({"devices": -1, "accelerator": "gpu", "num_nodes": 2}, None),
     ],
 )
-def test_the_ranks_are_counted_only_where_the_config_settles_them(tmp_path, monkeypatch, trace, trainer, ranks):
+def test_the_ranks_are_counted_where_the_config_settles_them(tmp_path, monkeypatch, trace, trainer, ranks):
     monkeypatch.chdir(tmp_path)
     write_config(trainer, train=numbered(tmp_path / "a", 30))
-    if ranks is None:
-        assert "Give --world-size" in trace(status=2)
-    else:
-        assert trace("--json")["layout"]["world_size"] == ranks
+    assert trace("--json")["layout"]["world_size"] == ranks
     assert trace("--world-size", 8, "--json")["layout"]["world_size"] == 8
 
 
-def test_a_trainer_with_no_devices_gets_a_warning(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("trainer", "ranks", "cause"),
+    [
+        ({"max_epochs": 1}, 1, "The config has no trainer.devices"),
+        ({"devices": "auto"}, 1, "trainer.devices is 'auto'"),
+        ({"devices": -1, "accelerator": "gpu", "num_nodes": 2}, 2, "trainer.devices is -1"),
+    ],
+)
+def test_one_device_a_node_is_assumed_with_a_warning(tmp_path, monkeypatch, capsys, trainer, ranks, cause):
     monkeypatch.chdir(tmp_path)
-    write_config({"max_epochs": 1}, train=numbered(tmp_path / "a", 30))
+    write_config(trainer, train=numbered(tmp_path / "a", 30))
     with warnings.catch_warnings():
         warnings.simplefilter("always")
-        assert main(["trace", "config.yaml"]) == 0
-    assert "warning: The config has no trainer.devices" in capsys.readouterr().err
+        assert main(["trace", "config.yaml", "--world-size", "1"]) == 0
+        assert not capsys.readouterr().err
+        assert main(["trace", "config.yaml", "--json"]) == 0
+    output = capsys.readouterr()
+    assert json.loads(output.out)["layout"]["world_size"] == ranks
+    assert "--world-size" in output.err
+    assert f"warning: {cause}" in output.err

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_latents.config.values import whole
-from lightning_latents.errors import LatentsError, warn
+from lightning_latents.errors import warn
 
 
 def count_ranks(trainer: Mapping[str, Any]) -> int:
@@ -29,14 +29,10 @@ def _count_devices(trainer: Mapping[str, Any]) -> int:
         return int(str(devices))
     if trainer.get("accelerator") == "cpu":  # there "auto" means one process
         return 1
-    if devices is not None:
-        raise LatentsError(
-            f"trainer.devices is {devices!r}, so the number of ranks depends on the machine that ran it. "
-            "Give --world-size, with the data-parallel ranks of all nodes."
-        )
     if trainer:
+        cause = "The config has no trainer.devices" if devices is None else f"trainer.devices is {devices!r}"
         warn(
-            "The config has no trainer.devices, so one device a node is assumed. The Trainer takes all the GPUs that "
-            "it finds. Give --world-size, with the data-parallel ranks of all nodes."
+            f"{cause}, so the Trainer takes all the GPUs that it finds, and one device a node is assumed. If the run "
+            "had more, the batches shown are not its own: give --world-size, with the data-parallel ranks of all nodes."
         )
     return 1
