@@ -1,4 +1,4 @@
-"""A file that is replaced or rewritten during a run gives its old values or an error, and never the new bytes."""
+"""A file that gets other content during a run gives its old values or an error. One that keeps it is read on."""
 
 import os
 import pickle
@@ -54,6 +54,15 @@ def replace(new, old):
     new.replace(old)
 
 
+def touch(path):
+    os.utime(path, (2e9, 2e9))
+
+
+def copy_anew(path):
+    shutil.copyfile(path, f"{path}.new")
+    os.replace(f"{path}.new", path)
+
+
 def rewrite(new, old):
     shutil.copyfile(new, old)
 
@@ -91,6 +100,59 @@ def test_a_changed_shard_is_never_read_with_the_old_header(opened, format, is_ma
         assert [dataset[row]["x"].tolist() for row in range(len(dataset))] == [[1] * 4] * len(dataset)
     change(how)
     assert_old_values_or_an_error(dataset[row] for row in reversed(range(len(dataset))))
+
+
+@pytest.mark.parametrize("how", [touch, copy_anew])
+@pytest.mark.parametrize("is_mapped", [False, True])
+@pytest.mark.parametrize("format", FORMATS)
+def test_files_that_are_touched_or_copied_anew_are_read_on(opened, tmp_path, format, is_mapped, how):
+    dataset, _ = opened(format)
+    ones = [[1] * 4] * len(dataset)
+    if is_mapped:
+        assert [dataset[row]["x"].tolist() for row in range(len(dataset))] == ones
+    for path in list((tmp_path / "old").glob("*.*")):
+        how(path)
+    assert [dataset[row]["x"].tolist() for row in range(len(dataset))] == ones
+
+
+@pytest.mark.parametrize("options", [{}, {"copy_to_cache": True}], ids=str)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_goes_on_when_all_files_are_touched(opened, tmp_path, options, workers):
+    dataset, _ = opened(**options)
+    loader = LatentLoader(dataset, batch_size=3, num_workers=workers)
+    for how in (touch, copy_anew):
+        for path in list((tmp_path / "old").iterdir()):
+            how(path)
+        assert sum(int(batch["x"].sum()) for batch in loader) == SHARDS * 12
+
+
+@pytest.mark.parametrize("format", ["tar", "arrow"])
+def test_a_change_is_noticed_where_opening_found_the_index_in_the_cache(opened, tmp_path, format):
+    _, change = opened(format)
+    dataset = LatentDataset(Source(tmp_path / "old", cache_dir=tmp_path / "cache"))
+    change(replace)
+    assert_old_values_or_an_error(dataset[row] for row in reversed(range(len(dataset))))
+
+
+def test_a_change_far_into_a_long_header_is_noticed(tmp_path):
+    write(tmp_path, {"shard.safetensors": {f"field{n:03}": np.ones((2, 1), np.int32) for n in range(500)}})
+    dataset = LatentDataset(Source(tmp_path, layout="stacked"))
+    content = (tmp_path / "shard.safetensors").read_bytes()
+    at = content.index(b"I32", content.index(b"field250"))
+    (tmp_path / "shard.safetensors").write_bytes(content[:at] + b"F" + content[at + 1 :])
+    touch(tmp_path / "shard.safetensors")
+    with pytest.raises(LatentsError, match="changed during the run"):
+        dataset[0]
+
+
+@pytest.mark.parametrize("options", [{}, {"copy_to_cache": True}], ids=str)
+def test_new_shards_are_not_read_with_the_old_index(opened, tmp_path, options):
+    dataset, change = opened("mds", **options)
+    index = tmp_path / "old" / "index.json"
+    index.write_text(index.read_text().replace(":int32", ":uint32"))
+    change(lambda new, old: copy_anew(old))
+    with pytest.raises(LatentsError, match=r"index\.json has .* bytes"):
+        pickle.loads(pickle.dumps(dataset))[len(dataset) - 4]
 
 
 @pytest.mark.parametrize("options", [{}, {"copy_to_cache": True}], ids=str)

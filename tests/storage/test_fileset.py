@@ -136,10 +136,30 @@ def test_a_file_that_changed_since_opening_is_named(tmp_path):
         read(files, [1])
 
 
-def test_a_file_cut_short_while_mapped_is_found_by_checks_in_turn(tmp_path):
-    files = file_set(tmp_path, 20)
-    read(files, range(20))
-    os.truncate(tmp_path / "19.bin", 0)
+def cut_short_while_mapped(folder):
+    """Twenty files that were all read twice, of which the last is now empty."""
+    files = file_set(folder, 20)
+    for _ in range(2):
+        files.check_some()
+        files.spans(np.arange(20), 0, 8)
+    (folder / "19.bin").write_bytes(b"")
+    return files
+
+
+def test_after_a_large_read_a_file_cut_short_is_found_by_checks_in_turn(tmp_path, monkeypatch):
+    monkeypatch.setattr("lightning_latents.storage.files.fileset._RECHECK_SECONDS", float("inf"))
+    files = cut_short_while_mapped(tmp_path)
     with pytest.raises(LatentsError, match=r"19\.bin has 0 bytes, but 80"):
         for _ in range(3):
             files.check_some()
+
+
+def test_a_small_read_looks_at_its_own_files_and_no_others(tmp_path):
+    files = cut_short_while_mapped(tmp_path)
+    files.check_anew(0)
+    for number in range(19):
+        files.check_some()
+        files.spans(np.array([number]), 0, 8)
+    files.check_some()
+    with pytest.raises(LatentsError, match=r"19\.bin has 0 bytes, but 80"):
+        files.spans(np.array([19]), 0, 8)

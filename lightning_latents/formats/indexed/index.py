@@ -32,6 +32,7 @@ class Index:
     prefix: str  # the sub-folder that holds it: empty, or with a final slash
     label: str
     content: Any
+    stored: File
     _searches: Counter[bool] = field(default_factory=Counter)  # for inflated copies, by whether they found one
 
     def get(self, entry: Any, key: str, kind: type[Value]) -> Value:
@@ -53,7 +54,10 @@ class Index:
         return values
 
     def find(self, name: str) -> File | None:
-        return self.folder.find(self._path(name))
+        file = self.folder.find(self._path(name))
+        if file is not None:
+            file.described_by(self.stored)
+        return file
 
     def find_inflated(self, name: str) -> File | None:
         """The copy that the format's own reader leaves of a compressed shard, if there is one.
@@ -71,7 +75,9 @@ class Index:
         """A shard that must exist, and have one of the sizes. Without any, give its `rough_size`."""
         path = self._path(name)
         find = partial(_find_shard, self.folder, path, f"{self.label} lists {name!r}", sizes)
-        return self.folder.defer(path, find, max(sizes, default=rough_size), is_exact=len(sizes) == 1)
+        file = self.folder.defer(path, find, max(sizes, default=rough_size), is_exact=len(sizes) == 1)
+        file.described_by(self.stored)
+        return file
 
     def _path(self, name: str) -> str:
         if name.startswith("/") or ".." in name.split("/") or _IMPOSSIBLE_CHARACTER.search(name):
@@ -107,7 +113,7 @@ def read_index(folder: Folder, name: str) -> Index:
     except (ValueError, RecursionError) as error:
         refuse_lfs_pointer(file)
         raise LatentsError(f"{file.label} is not valid JSON ({error}). Restore it, or copy it again.") from error
-    return Index(folder, name.removesuffix(INDEX), file.label, content)
+    return Index(folder, name.removesuffix(INDEX), file.label, content, file)
 
 
 def refuse_other_format(index: Index, own_key: str) -> None:

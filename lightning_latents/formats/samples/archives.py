@@ -271,7 +271,9 @@ def _read_indexes(format: str, shards: Sequence[File], cache: Cache, allow_pickl
         shard = shards[number]
         key = f"{VERSION} {format} {allow_pickle} {shard.identity}"
         task = Task(shard.label, None, (number, len(shards)))
-        return Index.read(cache.entry("indexes", key, partial(write_index, format, allow_pickle, shard), task))
+        index = Index.read(cache.entry("indexes", key, partial(write_index, format, allow_pickle, shard), task))
+        shard.add_notes(index.facts["notes"])
+        return index
 
     # Ranks that start together begin at different archives, and so share the scanning.
     first = int.from_bytes(os.urandom(4), "little") % len(shards)

@@ -24,7 +24,7 @@ from lightning_latents.storage.memory.spans import Spans
 if TYPE_CHECKING:
     import pyarrow as pa
 
-VERSION = 3  # of this file's layout, and of the rules that fill it
+VERSION = 4  # of this file's layout, and of the rules that fill it
 
 KEY = "_key"
 FOLDER = "_folder"

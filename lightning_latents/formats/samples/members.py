@@ -104,6 +104,7 @@ def write_index(format: str, allow_pickle: bool, file: File, stream: BinaryIO) -
         is_mapped=is_mapped,
         arrays=sorted(contents.array_fields),
         has_checksums=contents.has_checksums,
+        notes=file.take_notes(),
         loose=[name for name in contents.loose_fields if name not in contents.array_fields],
     )
 

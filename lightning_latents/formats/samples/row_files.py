@@ -74,9 +74,15 @@ def read_rows(
     return {output.field: output.cells() for output in outputs}
 
 
+class _RowFile(LocalFile):
+    """A file that is open for one read of its row. A checksum of its values would take longer than reading them."""
+
+    largest_noted_read = 2**15
+
+
 def open_file(path: str) -> LocalFile:
     try:
-        return LocalFile(path, os.stat(path))
+        return _RowFile(path, os.stat(path))
     except OSError as error:
         raise _unreadable(path, error) from error
 

@@ -14,7 +14,7 @@ from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.files.base import File
 from lightning_latents.storage.memory.maps import Map
 
-_VERSION = 2  # of the rules by which rows are counted
+_VERSION = 3  # of the cached facts, and of the rules by which rows are counted
 _SAMPLES = 4
 _SAMPLE_BYTES = 4096
 _FILE_MAGIC = b"ARROW1"
@@ -40,8 +40,10 @@ def describe(file: File, cache: Cache) -> tuple[int, pa.Schema, bytes]:
         with reading("Arrow", file):
             writer.metadata["rows"] = sum(batch.num_rows for batch in read_batches(file_map, file.label))
         writer.metadata["digest"] = _sample_digest(_as_buffer(file_map))
+        writer.metadata["notes"] = file.take_notes()
 
     facts = derive(cache, "indexes", f"{_VERSION} arrow {file.identity}", fill).metadata
+    file.add_notes(facts["notes"])
     open_reader = pa.ipc.open_file if magic == _FILE_MAGIC else pa.ipc.open_stream
     with reading("Arrow", file):
         return facts["rows"], open_reader(Stream(file)).schema, bytes.fromhex(facts["digest"])

@@ -147,6 +147,12 @@ class DerivedFile(File):
     def check_unchanged(self) -> None:
         self.origin.check_unchanged()
 
+    def take_notes(self) -> str:
+        return self.origin.take_notes()
+
+    def add_notes(self, notes: str) -> None:
+        self.origin.add_notes(notes)
+
     def _write(self, stream: BinaryIO) -> None:
         """A library may read the origin by its path, and new content must never be stored under the old identity."""
         self.check_unchanged()

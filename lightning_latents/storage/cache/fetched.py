@@ -88,6 +88,15 @@ class CopiedFile(FetchedFile):
         for offset in range(start, stop, _PIECE):
             yield self._origin.read(offset, min(_PIECE, stop - offset))
 
+    def described_by(self, index: File) -> None:
+        self._origin.described_by(index._origin if isinstance(index, CopiedFile) else index)
+
+    def take_notes(self) -> str:
+        return self._origin.take_notes()
+
+    def add_notes(self, notes: str) -> None:
+        self._origin.add_notes(notes)
+
 
 class CopiedFolder(Folder):
     """A slow mounted folder."""

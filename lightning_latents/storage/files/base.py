@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from lightning_latents.errors import LatentsError
 from lightning_latents.storage.files.links import broken_link, leads_upward
-from lightning_latents.storage.memory.maps import Map, Version, check_unchanged
+from lightning_latents.storage.files.notes import Notes, note_of, sampled_ranges
+from lightning_latents.storage.memory.maps import Map, check_size, version_of
 
 if TYPE_CHECKING:
     from lightning_latents.storage.cache.shard import CachedShard
@@ -53,6 +54,16 @@ class File(ABC):
 
     def check_unchanged(self) -> None:  # noqa: B027
         """Refuse a file that has changed since it was found. `read` and `map` do that themselves."""
+
+    def described_by(self, index: "File") -> None:  # noqa: B027
+        """Say that the file's header lies in `index`. If the file gets another time, `index` must be unchanged too."""
+
+    def take_notes(self) -> str:
+        """Checksums of a sample, to be cached with what was learnt from the whole file."""
+        return ""
+
+    def add_notes(self, notes: str) -> None:  # noqa: B027
+        """Take over what `take_notes` gave, in a run that finds the rest in the cache and so reads no header."""
 
 
 class Folder(ABC):
@@ -118,13 +129,22 @@ class Folder(ABC):
 
 
 class LocalFile(File):
-    """A file on a disk, as it was when `status` was taken. One that `is_ours`, in the cache, may be written again."""
+    """A file on a disk, as it was when `status` was taken. One that `is_ours`, in the cache, may be written again.
+
+    People touch their files to escape a purge, and copy them anew. So one with another time or inode counts as
+    changed only if it differs in its size, or in the bytes that were first read from it.
+    """
+
+    largest_noted_read = 2**31
 
     def __init__(self, path: str, status: os.stat_result, *, is_ours: bool = False) -> None:
         self.label = self.path = path
         self.identity = f"{path}:{status.st_size}:{status.st_mtime_ns}"
         self._size = status.st_size
-        self._version = None if is_ours else Version.of(status)
+        self._is_ours = is_ours
+        self._version = version_of(status)
+        self._notes = Notes()
+        self._index: File | None = None
 
     @property
     def size(self) -> int:
@@ -138,19 +158,51 @@ class LocalFile(File):
             with open(self.path, "rb") as stream:
                 stream.seek(offset)
                 content = stream.read(size)
-                check_unchanged(self.label, self._size, self._version, os.fstat(stream.fileno()))
+                self._refuse_changes(stream.fileno())
         except OSError as error:
             raise self._unreadable(error) from error
+        if size < self.largest_noted_read and not self._is_ours:
+            self._notes.add(offset, content)
         return content
 
     def map(self) -> Map:
-        return Map(self.path, self.size, self.label, self._version)
+        if self._is_ours:
+            return Map(self.path, self.size, self.label)
+        file_map = Map(self.path, self.size, self.label, self._refuse_changes)
+        if self._index is not None and not self._notes.packed:
+            self.read(0, HEAD_BYTES)  # Opening has read nothing of it, and its table of offsets is needed anyway.
+        return file_map
 
     def check_unchanged(self) -> None:
         try:
-            check_unchanged(self.label, self._size, self._version, os.stat(self.path))
+            with open(self.path, "rb", buffering=0) as stream:
+                self._refuse_changes(stream.fileno())
         except OSError as error:
             raise self._unreadable(error) from error
+
+    def described_by(self, index: File) -> None:
+        self._index = index
+
+    def take_notes(self) -> str:
+        return b"".join(note_of(offset, self.read(offset, size)) for offset, size in sampled_ranges(self.size)).hex()
+
+    def add_notes(self, notes: str) -> None:
+        self._notes.packed += bytes.fromhex(notes)
+
+    def _refuse_changes(self, descriptor: int) -> None:
+        status = os.fstat(descriptor)
+        version = version_of(status)
+        if version == self._version:
+            return
+        check_size(self.label, self._size, status)
+        if not self._notes.hold_for(descriptor):
+            raise LatentsError(
+                f"{self.label} changed during the run: it holds other bytes than when the source was opened, so its "
+                "header may no longer hold. Start the run again, which opens it anew."
+            )
+        if self._index is not None:
+            self._index.check_unchanged()
+        self._version = version
 
     def _unreadable(self, error: OSError) -> LatentsError:
         return LatentsError(f"Cannot read {self.label}: {error.strerror}. Restore it or its permissions.")

@@ -26,6 +26,7 @@ _FILES_ASKED_WHERE_THEY_LIE = 64
 
 # Looking at a file costs a `stat`. So only small reads look at all their files each time, and others once a second.
 _FEW_FILES = 16
+_FILES_CHECKED_IN_TURN = 8
 _MOST_FILES_RECHECKED = 512
 _RECHECK_SECONDS = 1.0
 
@@ -44,7 +45,7 @@ class _Mapped:
         self.sizes = np.zeros(count, np.int64)
         self.leases: dict[int, Lease] = {}
         self.count = 0
-        self.next_check = 0  # where `check_some` goes on
+        self.next_check = 0  # where `_check_in_turn` goes on
         self.checked: set[int] = set()  # the files that were found unchanged since `checked_since`
         self.checked_since = 0.0
         # A dataset has no `close`. Without this, one that is dropped would keep its leases until they are recalled.
@@ -60,6 +61,10 @@ class _Mapped:
         for number, lease in leases.items():
             lease.allow_recall(partial(_drop_recalled, weakref.ref(self), number))
         return ended
+
+    def trust_nothing(self) -> None:
+        self.checked = set()
+        self.checked_since = time.monotonic()
 
     def drop(self, files: Ints) -> list[Lease]:
         self.count -= int(np.count_nonzero(self.addresses[files]))
@@ -152,33 +157,27 @@ class FileSet:
         if 0 < len(self.files) <= most and all(isinstance(file, LocalFile) for file in self.files):
             self._maps(np.arange(len(self.files)))
 
-    def check_some(self, most: int = 8) -> None:
-        """Look for mapped files that were written in place: at `most` now, in turn, and at others as they are read.
+    def check_some(self) -> None:
+        """Call this before a read, which looks whether its mapped files were written in place.
 
-        What was found earlier is trusted for a second, unless it takes no more than a few files to look again.
+        After a read of a few files, nothing is trusted. After a larger one, what was found is trusted for a second,
+        and a few files are looked at now, in turn.
         """
-        now = time.monotonic()
-        with _lock:
-            mapped = _mapped.get(self)
-            if mapped is None:
-                return
-            start = mapped.next_check if max(mapped.next_check, most) < len(mapped.maps) else 0
-            mapped.next_check = start + most
-            maps = mapped.maps[start : mapped.next_check].tolist()
-            if len(mapped.checked) <= _FEW_FILES or now - mapped.checked_since > _RECHECK_SECONDS:
-                mapped.checked = set()
-                mapped.checked_since = now
-        for file_map in filter(None, maps):
-            file_map.check()
-        mapped.checked.update(range(start, start + len(maps)))
+        mapped = _mapped.get(self)
+        if mapped is None:
+            return
+        is_large = len(mapped.checked) > _FEW_FILES
+        if not is_large or time.monotonic() - mapped.checked_since > _RECHECK_SECONDS:
+            mapped.trust_nothing()
+        if is_large:
+            _check_in_turn(mapped, _FILES_CHECKED_IN_TURN)
 
     def check_anew(self, most: int) -> None:
-        """`check_some`, trusting nothing that was found earlier."""
-        with _lock:
-            mapped = _mapped.get(self)
-            if mapped is not None:
-                mapped.checked = set()
-        self.check_some(most)
+        """Trust nothing that was found earlier, and look at `most` mapped files now."""
+        mapped = _mapped.get(self)
+        if mapped is not None:
+            mapped.trust_nothing()
+            _check_in_turn(mapped, most)
 
     def are_mapped(self) -> Mask:
         with _lock:
@@ -278,6 +277,16 @@ class FileSet:
             unless_kept.pop_all()
         _release(ended)
         return maps
+
+
+def _check_in_turn(mapped: _Mapped, most: int) -> None:
+    with _lock:
+        start = mapped.next_check if max(mapped.next_check, most) < len(mapped.maps) else 0
+        mapped.next_check = start + most
+        maps = mapped.maps[start : mapped.next_check].tolist()
+    for file_map in filter(None, maps):
+        file_map.check()
+    mapped.checked.update(range(start, start + len(maps)))
 
 
 def _recheck(mapped: _Mapped, files: Ints, maps: np.ndarray[Any, Any]) -> None:

@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import os
 import weakref
-from typing import NamedTuple
+from collections.abc import Callable
 
 from lightning_latents.errors import LatentsError
 
@@ -19,56 +19,39 @@ MAP_FAILED = ctypes.c_void_p(-1).value
 live_addresses: set[int] = set()  # of this process's maps, whoever holds them
 
 
-class Version(NamedTuple):
-    """What tells a user's file, as it was when its header was read, from a later one at the same path."""
-
-    modified: int
-    inode: int
-    changed: int
-
-    @classmethod
-    def of(cls, status: os.stat_result) -> "Version":
-        return cls(status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
-
-    def matches(self, status: os.stat_result) -> bool:
-        # Either sign alone is harmless: some mounts make up inode numbers, and `chmod` moves the time of change.
-        is_another_file = status.st_ino != self.inode and status.st_ctime_ns != self.changed
-        return status.st_mtime_ns == self.modified and not is_another_file
+def version_of(status: os.stat_result) -> tuple[int, ...]:
+    """While this stays the same, so does a file's content. If it changes, the content may still be the same."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
-def check_unchanged(label: str, size: int, version: Version | None, status: os.stat_result) -> None:
-    """Refuse a file whose `status` shows another size or version. The cache's own files have no version."""
+def check_size(label: str, size: int, status: os.stat_result) -> None:
     if status.st_size != size:
         raise LatentsError(
             f"{label} has {status.st_size:,} bytes, but {size:,} were expected. "
             "It was truncated or replaced: restore it, or copy it again, and then start the run again."
         )
-    if version is not None and not version.matches(status):
-        raise LatentsError(
-            f"{label} changed during the run: it was written, replaced or touched after the source was opened, so "
-            "its header may no longer hold. Start the run again, which opens it anew."
-        )
 
 
 class Map:
-    """A whole file in memory. It is unmapped when the last reference to it goes."""
+    """A whole file in memory. It is unmapped when the last reference to it goes.
 
-    def __init__(self, path: str, size: int, label: str, version: Version | None = None) -> None:
+    `refuse_changes` is given a descriptor of the file, now and whenever the file has another time.
+    """
+
+    def __init__(self, path: str, size: int, label: str, refuse_changes: Callable[[int], None] | None = None) -> None:
         self.size = size
         self._path = path
         self._label = label
-        self._version = version
-        try:
-            descriptor = os.open(path, os.O_RDONLY)
-        except OSError as error:
-            raise LatentsError(
-                f"Cannot open {label}: {error.strerror}. Restore the file or correct the path."
-            ) from error
+        self._refuse_changes = refuse_changes
+        descriptor = self._open()
         # An empty file cannot be mapped. One page beyond its end can, and is never read.
         self._length = max(size, 1)
         try:
             self._status = os.fstat(descriptor)
-            check_unchanged(label, size, version, self._status)
+            self._version = version_of(self._status)
+            check_size(label, size, self._status)
+            if refuse_changes is not None:
+                refuse_changes(descriptor)
             self.address: int = libc.mmap(None, self._length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
             if self.address == MAP_FAILED:
                 raise LatentsError(
@@ -93,8 +76,26 @@ class Map:
             status = os.stat(self._path)
         except OSError:
             return
-        if os.path.samestat(status, self._status):
-            check_unchanged(self._label, self.size, self._version, status)
+        version = version_of(status)
+        if version == self._version or not os.path.samestat(status, self._status):
+            return
+        if self._refuse_changes is None:
+            check_size(self._label, self.size, status)
+            return
+        descriptor = self._open()
+        try:
+            self._refuse_changes(descriptor)
+        finally:
+            os.close(descriptor)
+        self._version = version
+
+    def _open(self) -> int:
+        try:
+            return os.open(self._path, os.O_RDONLY)
+        except OSError as error:
+            raise LatentsError(
+                f"Cannot open {self._label}: {error.strerror}. Restore the file or correct the path."
+            ) from error
 
 
 class MemoryMap(Map):
