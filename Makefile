@@ -5,7 +5,7 @@ BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 
 .PHONY: demo test lint docs chaos notebooks bench bench-remote check-pythons test-newest
-.PHONY: test-slow test-oldest test-peers test-remote test-composer test-install test-release
+.PHONY: test-slow test-oldest test-peers test-remote test-composer test-deepspeed test-install test-release
 
 demo: .venv/.demo
 	$(BIN)/python -m lightning_latents.demo
@@ -60,6 +60,9 @@ test-newest:
 
 test-peers: .venv-peers/.made
 	.venv-peers/bin/python -m pytest tests/peers
+
+test-deepspeed: .venv-deepspeed/.made
+	.venv-deepspeed/bin/python -m pytest tests/deepspeed
 
 test-composer: .venv-composer/.made
 	.venv-composer/bin/python -m pytest --confcutdir tests/composer tests/composer

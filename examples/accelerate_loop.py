@@ -24,7 +24,7 @@ def main() -> None:
     if step_file.exists():
         accelerator.load_state(args.checkpoint, map_location="cpu")
         step = int(step_file.read_text())
-    loader.check_ranks()
+    loader.check_ranks(step=step)
 
     while step < args.steps:
         for batch in loader:

@@ -13,16 +13,28 @@ from lightning_latents import LatentDataset, LatentLoader
 
 
 def main() -> None:
-    args, fabric = parse_arguments(), Fabric()
+    args = parse_arguments()
+    fabric = Fabric()
     network = make_network()
     network, optimizer = fabric.setup(network, torch.optim.SGD(network.parameters(), lr=0.1))
-    loader = fabric.setup_dataloaders(LatentLoader(LatentDataset(args.data), global_batch_size=12, metadata=True))
 
-    # Fabric asks only top-level values for their state.
-    state = {"network": network, "optimizer": optimizer, "loader": loader, "step": 0}
+    # Under tensor parallelism these are not the process's own rank and world size. A single device has none.
+    ranks = getattr(fabric.strategy, "distributed_sampler_kwargs", {"rank": 0, "num_replicas": 1})
+    loader = LatentLoader(
+        LatentDataset(args.data),
+        global_batch_size=12,
+        rank=ranks["rank"],
+        world_size=ranks["num_replicas"],
+        device=fabric.device,
+        metadata=True,
+    )
+
+    # The loader's state goes in as a plain value, since a sharded checkpoint would not call its load_state_dict.
+    state = {"network": network, "optimizer": optimizer, "data": None, "step": 0}
     if Path(args.checkpoint).exists():
         fabric.load(args.checkpoint, state)
-    loader.check_ranks()
+        loader.load_state_dict(state["data"])
+    loader.check_ranks(step=state["step"])
 
     while state["step"] < args.steps:
         for batch in loader:
@@ -32,6 +44,7 @@ def main() -> None:
             state["step"] += 1
             if state["step"] == args.steps:
                 break
+    state["data"] = loader.state_dict()
     fabric.save(args.checkpoint, state)
 
 

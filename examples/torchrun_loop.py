@@ -30,7 +30,7 @@ def main() -> None:
         step = saved["step"]
         for name, part in parts.items():
             part.load_state_dict(saved[name])
-    loader.check_ranks()
+    loader.check_ranks(step=step)
 
     while step < args.steps:
         for batch in loader:

@@ -1,5 +1,6 @@
 """Which rank this is."""
 
+import math
 import os
 
 import torch.distributed as dist
@@ -8,8 +9,8 @@ from lightning_latents.config.values import whole
 from lightning_latents.errors import LatentsError, warn
 from lightning_latents.loading.frameworks.internals import mesh_dimensions
 
-# As Lightning and torchtitan name the dimensions of a mesh along which all ranks need the same batch.
-_MODEL_DIMENSIONS = ("tensor_parallel", "tp", "pp", "cp")
+# As torchtitan names the dimensions of a mesh along which all ranks need the same batch.
+_MODEL_DIMENSIONS = ("tp", "pp", "cp")
 
 
 def has_group() -> bool:
@@ -49,10 +50,12 @@ def warn_of_model_parallelism() -> None:
     """For a loader that was given no ranks. Fabric gives the right ones to a stock sampler, but not to ours."""
     if not has_group():
         return
-    for name, size in mesh_dimensions().items():
-        if name in _MODEL_DIMENSIONS and size > 1:
-            warn(
-                f"This process is in a device mesh with {name!r} of size {size}. Such ranks need the same batch, but "
-                "the loader gives every process rows of its own. Pass the data-parallel rank= and world_size=. Under "
-                "Fabric they are 'rank' and 'num_replicas' of fabric.strategy.distributed_sampler_kwargs."
-            )
+    sizes = mesh_dimensions()
+    # Lightning's mesh is judged by this dimension, since one that spans all processes has no group of its own.
+    has_fewer_data_ranks = sizes.get("data_parallel", math.inf) < dist.get_world_size()
+    if has_fewer_data_ranks or any(sizes.get(name, 1) > 1 for name in _MODEL_DIMENSIONS):
+        warn(
+            "This process is in a device mesh in which several ranks work on one batch, but the loader gives every "
+            "process rows of its own. Pass the data-parallel rank= and world_size=. Under Fabric they are 'rank' and "
+            "'num_replicas' of fabric.strategy.distributed_sampler_kwargs."
+        )

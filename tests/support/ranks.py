@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 # The first optimizer imports torch._dynamo, which takes seconds.
-_PRELOADED = ["lightning.pytorch", "torch._dynamo", "lightning_latents.loading.loader", "tests.support.ranks"]
+PRELOADED = ["lightning.pytorch", "torch._dynamo", "lightning_latents.loading.loader", "tests.support.ranks"]
 
 
 @dataclass
@@ -32,7 +32,7 @@ def free_port():
 
 def context():
     server = multiprocessing.get_context("forkserver")
-    server.set_forkserver_preload(_PRELOADED)
+    server.set_forkserver_preload(PRELOADED)
     return server
 
 

@@ -103,7 +103,7 @@ class Chronicle(pl.Callback):
 
     def on_validation_end(self, trainer, model):
         event = ("validation", trainer.current_epoch, len(model.steps), trainer.fit_loop.batch_idx)
-        is_pending = model.weight.grad is not None and not trainer.is_last_batch
+        is_pending = next(model.parameters()).grad is not None and not trainer.is_last_batch
         # One that falls within an accumulation comes again with the batches around it, on the same weights.
         if not trainer.sanity_checking and not (is_pending and event in model.history):
             model.history.append(event)
