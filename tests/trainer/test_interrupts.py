@@ -98,15 +98,21 @@ def check_interrupts(tmp_path, files, places, manual=None, resume_in=None):
     visits = visits_of_each_line(census.lines, places)
     assert visits
     failures = []
+    unnoticed = []
     for visit in visits:
         on_exception = OnExceptionCheckpoint(tmp_path / str(visit))
+        model = None
         with Interrupter(files, visit).tracing():
-            run(on_exception, ckpt=start)
-        if not (tmp_path / str(visit)).exists():
-            assert visit > len(census.lines) - 40, "Only the teardown comes too late for a checkpoint."
-        elif steps(run(ckpt=on_exception.ckpt_path)) != unstopped:
+            model = run(on_exception, ckpt=start)
+        if (tmp_path / str(visit)).exists():
+            model = run(ckpt=on_exception.ckpt_path)
+        else:
+            unnoticed.append(census.lines[visit])
+        if model is None or steps(model) != unstopped:
             failures.append(census.lines[visit])
     assert not failures
+    # Python ignores an exception in a generator that is being thrown away, and the run then goes on.
+    assert all(name.endswith("feed.py") for name, _ in unnoticed)
 
 
 @pytest.mark.parametrize("manual", [None, "raw"])

@@ -51,7 +51,9 @@ def read_run(args: argparse.Namespace) -> Run:
         accumulate = trainer.get("accumulate_grad_batches", 1)
     else:
         accumulate = args.accumulate
-    world_size = count_ranks(trainer) if args.world_size is None else args.world_size
+    world_size = data.get("world_size") if args.world_size is None else args.world_size
+    if world_size is None:
+        world_size = count_ranks(trainer)
 
     splits = Splits({"train": data["train"]}, data.get("val_fraction"), data.get("split_seed", 0))
     (dataset,) = splits.open("train")

@@ -59,10 +59,10 @@ class ResumeHooks:
             return
         if self._driver:  # an interrupt has cut the end of `_run_fit` short
             self._end_fit(fit, is_checkpoint=False)
-        self._fit = None
-        self._loader = None
         fit.loop.unwrap()
         fit.feed.take_back()
+        self._fit = None
+        self._loader = None
         if self._start.data and not self._start.is_checkpoint:
             fit.feed.go_to(self._start.data)
 
