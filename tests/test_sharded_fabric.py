@@ -87,7 +87,7 @@ def make_both_mistakes(path, checkpoint):
     fabric.save(checkpoint, {"model": model, "loader": first, "step": 1})
     state = {"model": model, "loader": second, "step": 0}
     fabric.load(checkpoint, state)
-    with pytest.raises(LatentsError, match="state was not restored.* A sharded checkpoint"):
+    with pytest.raises(LatentsError, match=r"state was not restored.* A sharded checkpoint"):
         second.check_ranks(step=state["step"])
 
 
