@@ -6,6 +6,7 @@ PYTEST := -m pytest --numprocesses 2 --dist loadfile
 
 .PHONY: demo test lint docs chaos notebooks bench bench-remote check-pythons test-newest
 .PHONY: test-slow test-oldest test-peers test-remote test-composer test-deepspeed test-install test-release
+.PHONY: test-huggingface test-litgpt
 
 demo: .venv/.demo
 	$(BIN)/python -m lightning_latents.demo
@@ -63,6 +64,13 @@ test-peers: .venv-peers/.made
 
 test-deepspeed: .venv-deepspeed/.made
 	.venv-deepspeed/bin/python -m pytest tests/deepspeed
+
+test-huggingface: .venv-huggingface/.made
+	.venv-huggingface/bin/python -m pytest tests/huggingface
+
+# litgpt needs an older huggingface_hub, which lacks the pytest plugin that the borrowed one announces.
+test-litgpt: .venv-litgpt/.made
+	.venv-litgpt/bin/python -m pytest -p no:huggingface_hub tests/litgpt
 
 test-composer: .venv-composer/.made
 	.venv-composer/bin/python -m pytest --confcutdir tests/composer tests/composer

@@ -15,6 +15,7 @@ nav:
   - How-to:
       - resume.md
       - launchers.md
+      - other-trainers.md
       - recipes.md
       - writing.md
       - remote.md

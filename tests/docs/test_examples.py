@@ -27,7 +27,9 @@ def write_latents(path, rows):
         writer.write({"latent": torch.randn(rows, 4, 2, 2)})
 
 
-@pytest.mark.parametrize("page", ["getting-started", "formats", "mds-and-litdata", "tools", "writing"])
+@pytest.mark.parametrize(
+    "page", ["getting-started", "formats", "mds-and-litdata", "other-trainers", "tools", "writing"]
+)
 def test_pages_that_check_their_own_results(page):
     runner.run(f"docs/{page}.md")
 

@@ -94,9 +94,10 @@ class RankBatchSampler:
     def __iter__(self) -> Iterator[list[int]]:
         if not self.permits:
             raise LatentsError(
-                "Another DataLoader was built from this LatentLoader's parts, as `accelerator.prepare` does. It would "
-                "shard the rows twice and lose the loader's place. Leave the loader out of `prepare`: it already "
-                "gives each rank its own rows, and device= moves them."
+                "Another DataLoader was built from this LatentLoader's parts, and would lose the loader's place. "
+                "accelerate does that in `prepare` and in `skip_first_batches`. Leave the loader out of `prepare`: it "
+                "already gives each rank its own rows, and device= moves them. To resume, load its state and skip "
+                "no batches: give the Hugging Face Trainer ignore_data_skip=True."
             )
         self.permits.pop()
         return self.sampler.batches()
