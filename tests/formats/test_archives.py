@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from lightning_latents import Field, LatentsError
-from lightning_latents.formats.arrays import blobs
+from lightning_latents.formats.arrays import blobs, zips
 from tests.formats.arrays_support import (
     column,
     deflated_npz,
@@ -94,6 +94,26 @@ def test_a_tar_with_no_arrays_gets_the_fields_that_read_it(tmp_path):
 def test_class_folders_in_a_zip_are_labels(tmp_path):
     path = write_one(tmp_path, "a.zip", members([0], "all\\cat\\{}.npy") | members([1, 2], "all\\dög\\{}.npy"))
     assert (column(path, "_folder"), column(path, "_folder_index")) == (["cat", "dög", "dög"], [0, 1, 1])
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_members_of_any_size_give_the_bytes_that_zipfile_wrote(method):
+    noise = np.random.default_rng(0).bytes(2**16)
+    sizes = [0, 1, 4095, 4096, 4097, 36_864, 2**22 + 1]
+    contents = {f"zeros {size}": bytes(size) for size in sizes}
+    contents |= {f"noise {size}": (noise * 65)[:size] for size in sizes}
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w", method, compresslevel=1) as written:
+        for name, content in contents.items():
+            written.writestr(name, content)
+    archive = zips.Archive(blobs.Memory("a.zip", stream.getvalue()))
+    assert list(archive.members) == list(contents)
+    for name, content in contents.items():
+        assert b"".join(blobs.pieces_of(archive.open(name))) == content
+        archive.compare_crc(name)
+        archive.members[name] = archive.members[name]._replace(crc=1)
+        with pytest.raises(LatentsError, match="is damaged"):
+            archive.compare_crc(name)
 
 
 def test_zip64_and_a_comment_are_read(tmp_path, monkeypatch):

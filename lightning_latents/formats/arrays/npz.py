@@ -17,7 +17,7 @@ def read_arrays(blob: Blob, allow_pickle: bool) -> Mapping[str, StoredArray]:
 
     def describe(name: str) -> StoredArray:
         array = npy.read_array(archive.open(members[name]))
-        array.crc = archive.members[members[name]].CRC
+        array.crc = archive.members[members[name]].crc
         return array
 
     return LazyArrays(members, describe)

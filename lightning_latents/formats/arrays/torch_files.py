@@ -54,7 +54,7 @@ class _Records:
             raise LatentsError(
                 f"{blob.label} is a TorchScript model, not saved data. Choose the files of data with a glob."
             )
-        compressed = [record for record, name in self._members.items() if self._archive.is_compressed(name)]
+        compressed = [record for record, name in self._members.items() if self._archive.members[name].is_compressed]
         check_fits_memory(blob.label, sum(self.size(record) or 0 for record in compressed))
         is_little_endian = "byteorder" not in self._members or self.open("byteorder").read(0, 8) == b"little"
         self.can_be_mapped = is_little_endian and not compressed
@@ -62,7 +62,7 @@ class _Records:
     def size(self, record: str) -> int | None:
         if record not in self._members:
             return None
-        return self._archive.members[self._members[record]].file_size
+        return self._archive.members[self._members[record]].size
 
     def open(self, record: str) -> Blob:
         return self._archive.open(self._members[record])
