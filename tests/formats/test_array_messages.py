@@ -50,6 +50,17 @@ def test_a_compressed_file_and_a_plain_pickle_are_called_so(format, tmp_path):
     assert "plain pickle" in refusal(write_one(tmp_path, f"b.{format}", pickle.dumps([1, 2])))
 
 
+@pytest.mark.parametrize("protocol", [0, 1])
+@pytest.mark.parametrize("content", [7, {"x": np.zeros(100_000)}], ids=["number", "array"])
+def test_a_pickle_without_a_magic_is_called_a_pickle(content, protocol, tmp_path):
+    assert "plain pickle" in refusal(write_one(tmp_path, "a.pt", pickle.dumps(content, protocol)))
+
+
+def test_text_that_ends_like_a_pickle_is_not_called_one(tmp_path):
+    with pytest.raises(LatentsError, match="is not a valid torch"):
+        read_all(write_one(tmp_path, "a.pt", b"Not found on this server."))
+
+
 def test_a_zip_of_another_method_reads_once_it_is_unpacked(tmp_path):
     path = write_one(tmp_path, "a.zip", zip_of(CONTENTS["tar"], zipfile.ZIP_BZIP2))
     message = refusal(path)
@@ -63,10 +74,11 @@ def test_arrays_that_were_appended_are_called_so(tmp_path):
     assert "appended" in refusal(write_one(tmp_path, "a.npy", encode("a.npy", latents([0])) * 2))
 
 
+@pytest.mark.parametrize("protocol", [1, 5])
 @pytest.mark.parametrize("is_zip", [True, False])
 @pytest.mark.filterwarnings("ignore:Detected pickle protocol")
-def test_a_pt_file_of_a_newer_pickle_protocol_reads_with_allow_pickle(is_zip, tmp_path):
-    torch.save(torch.arange(3), tmp_path / "x.pt", pickle_protocol=5, _use_new_zipfile_serialization=is_zip)
+def test_a_pt_file_of_another_pickle_protocol_reads_with_allow_pickle(is_zip, protocol, tmp_path):
+    torch.save(torch.arange(3), tmp_path / "x.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
     assert "allow_pickle=True" in refusal(tmp_path / "x.pt")
     assert column(tmp_path / "x.pt", "x", allow_pickle=True) == [0, 1, 2]
 

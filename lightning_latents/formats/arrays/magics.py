@@ -1,5 +1,8 @@
 """Tell a file's format by its first bytes, to explain why it is not what its name says."""
 
+import pickletools
+from itertools import islice
+
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.arrays.blobs import Blob
 from lightning_latents.formats.registry import FILE_FORMATS
@@ -18,7 +21,10 @@ COMPRESSIONS = set(_COMPRESSIONS.values())
 
 _FORMATS = {entry.magic: name for name, entry in FILE_FORMATS.items() if entry.magic} | _COMPRESSIONS
 _OLD_TORCH = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # after the pickle's protocol, before torch 1.6
+_OLD_TORCH_AS_TEXT = b"L119547037146038801333356L\n."  # the same number, in protocols 0 and 1
 _PICKLE_STARTS = (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")
+_PICKLE_HEAD_BYTES = 2**16
+_PICKLE_OPCODES = 8
 _HEAD_BYTES = 512
 _TAR_MAGIC = slice(257, 262)
 _ZIP_NAME_SIZE = slice(26, 28)
@@ -46,12 +52,22 @@ def format_by_content(blob: Blob) -> str | None:
 
 
 def is_old_torch_file(head: bytes) -> bool:
-    return head.startswith(b"\x80") and _OLD_TORCH in head[:32]
+    return head.startswith(_OLD_TORCH_AS_TEXT) or (head.startswith(b"\x80") and _OLD_TORCH in head[:32])
 
 
 def is_pickle(blob: Blob) -> bool:
     """Three bytes are too few to tell a pickle from raw tokens, so `format_by_content` leaves this out."""
-    return blob.read(0, 2) in _PICKLE_STARTS and blob.read(blob.size - 1, 1) == b"."
+    if not blob.size or blob.read(blob.size - 1, 1) != b".":
+        return False
+    if blob.read(0, 2) in _PICKLE_STARTS:
+        return True
+    # Protocols 0 and 1 have no magic. `genops` parses their first opcodes, and runs nothing.
+    try:
+        opcodes = list(islice(pickletools.genops(blob.read(0, _PICKLE_HEAD_BYTES)), _PICKLE_OPCODES))
+    except ValueError:
+        return False
+    _, _, last_at = opcodes[-1]
+    return len(opcodes) == _PICKLE_OPCODES or last_at == blob.size - 1
 
 
 def refuse_other_format(blob: Blob, *expected: str) -> None:
