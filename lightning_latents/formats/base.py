@@ -139,6 +139,7 @@ class Table(ABC):
     layout_doubt: str | None = None  # a warning that the layout is a guess
     files_doubt: str | None = None  # a warning that the files may not be the data
     is_parsed_whole = False  # opening reads every value, so a pass over a column costs less than opening did
+    is_token_stream = False  # its rows are cut from flat files, which need not say their dtype
     index_columns: Sequence[str] = ()  # the fields that hold a pandas index
     missing_word = "absent"  # what messages call a value that `Cells.missing` marks
 
@@ -195,6 +196,10 @@ class Table(ABC):
         """The files that hold these fields. Fields that lie in files of their own have a series of their own."""
         files = list({file.label: origin_of(file) for file in self.files.files}.values())
         return [FileSeries(names, files, self.sample(), size_marks(files))]
+
+    def user_files(self) -> Iterable[File] | None:
+        """The user's own files, some perhaps twice. None with a file for each row: finding each would take a call."""
+        return (origin_of(file) for files in self.file_sets() for file in files.files)
 
     def row_paths(self, rows: Ints) -> list[str] | None:
         """The path of each row's file, in formats that have a file for each row."""

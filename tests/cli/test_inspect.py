@@ -109,6 +109,17 @@ def test_the_report_gives_format_rows_shards_and_fields(inspect):
     assert {"format safetensors", "rows 60 (10 selected)", "labels int64 () 8 1050"} <= set(lines)
 
 
+def test_a_file_per_row_has_no_size_and_only_a_token_stream_gets_the_note_on_its_dtype(inspect):
+    Path("rows").mkdir()
+    for row in range(3):
+        np.save(f"rows/{row}.npy", np.zeros(4))
+    assert inspect("rows", "--json", "--layout", "samples")["bytes"] is None
+    np.arange(64, dtype=np.uint16).tofile("train.bin")
+    np.save("tokens.npy", np.arange(64, dtype=np.uint16).reshape(8, 8))
+    assert "The tokens are read as uint16" in " ".join(inspect("train.bin", "--json", "--block-size", 8)["notes"])
+    assert "The tokens are read as" not in " ".join(inspect("tokens.npy", "--json")["notes"])
+
+
 def test_provenance_is_shown_and_a_table_has_its_own_size(inspect):
     with LatentWriter("latents", provenance={"encoder": "vae"}) as writer:
         writer.write({"z": torch.zeros(3, 2)})

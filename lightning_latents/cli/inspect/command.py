@@ -12,11 +12,8 @@ from lightning_latents.cli.output import held_warnings, show, show_message
 from lightning_latents.cli.sources import add_source_arguments, heading, sources_from
 from lightning_latents.dataset.fields.reader import sample_rows
 from lightning_latents.dataset.fields.schema import FieldSchema
-from lightning_latents.dataset.select.downloads import stored_bytes
 from lightning_latents.dataset.views import main_table
 from lightning_latents.formats.base import Table
-from lightning_latents.formats.samples.folder import FolderTable
-from lightning_latents.formats.tables.text_table import TextTable
 from lightning_latents.storage.remote.ranges import probing
 
 
@@ -75,12 +72,11 @@ def _report(found: Found) -> dict[str, Any]:
 
 
 def _size(table: Table) -> int | None:
-    """The bytes of the user's files. With a file per row, finding them would take a call for each."""
-    if isinstance(table, FolderTable):
+    """The bytes of the user's files, or None with a file per row."""
+    files = table.user_files()
+    if files is None:
         return None
-    if isinstance(table, TextTable):
-        return sum(file.size for file in table.origins)
-    return stored_bytes(table.file_sets())
+    return sum({file.label: file.size for file in files}.values())
 
 
 def _describe_stored(field: SampledField) -> dict[str, Any]:

@@ -95,7 +95,7 @@ def _suggested(
             sampled,
             failed,
             first_key=first_key,
-            is_token_stream=found.opened.table.format == "tokens",
+            is_token_stream=main_table(found.opened.table).is_token_stream,
             allow_pickle=found.source.allow_pickle,
         )
         if not suggestion.fields:

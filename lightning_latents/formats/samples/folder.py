@@ -111,6 +111,9 @@ class FolderTable(Table):
             for role, fields in by_role.items()
         ]
 
+    def user_files(self) -> None:
+        return None
+
     def row_paths(self, rows: Ints) -> list[str]:
         return self._paths(rows, self._main_roles[0])
 

@@ -56,6 +56,9 @@ class TextTable(Table):
     def sample(self) -> Iterable[bytes]:
         return sample_files(self.origins)
 
+    def user_files(self) -> Sequence[File]:
+        return self.origins
+
     def file_series(self, names: Sequence[str]) -> list[FileSeries]:
         return [FileSeries(names, self.origins, (), ())]
 

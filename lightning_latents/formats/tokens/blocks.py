@@ -13,6 +13,8 @@ FIELD = "tokens"
 class TokenTable(StackedTable):
     """A row is a block. Each of `streams` is a flat array, and gives a shard."""
 
+    is_token_stream = True
+
     def __init__(self, file_format: str, label: str, streams: Sequence[StoredArray], block_size: int) -> None:
         shards = [{FIELD: replace(stream, shape=(stream.shape[0] // block_size, block_size))} for stream in streams]
         super().__init__(file_format, label, shards)
