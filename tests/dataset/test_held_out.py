@@ -108,6 +108,18 @@ def test_a_shard_that_comes_or_shrinks_before_the_end_is_refused(source, filters
         resumed(state, source)
 
 
+@pytest.mark.parametrize("name", [None, "renamed"])
+def test_shards_may_come_and_go_after_the_selected_rows(source, name):
+    source = replace(source, rows=range(10, 290))
+    state, before = stop(source)
+    write_shard(source.path, 9, rows=99)
+    os.remove(f"{source.path}/shard_020.npz")
+    assert not before & trained(resumed(state, replace(source, name=name)))
+    write_shard(source.path, 5, rows=7)
+    with pytest.raises(LatentsError, match=LEAK):
+        resumed(state, replace(source, name=name))
+
+
 def test_a_source_too_large_to_search_may_grow_only_at_its_end(tmp_path):
     def write(number, rows):
         stacked(tmp_path, **{f"id_{number}": np.arange(rows) + number * 100_000})

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from lightning_latents.arrays import Ints
+from lightning_latents.arrays import Ints, Mask
 from lightning_latents.dataset.digests import row_digests, shard_digests
 from lightning_latents.dataset.fields.declared import stored_names
 from lightning_latents.dataset.source import OpenSource
@@ -22,12 +23,40 @@ _MOST_SEARCHED_BYTES = 2**28
 _ROWS_AT_ONCE = 512
 
 
+class Moved(NamedTuple):
+    """Saved rows that were found again, `shift` rows later: a landmark's row, or its whole shard."""
+
+    first: int
+    last: int
+    shift: int
+
+
 @dataclass(frozen=True)
 class Sightings:
     """What became of a saved source's landmarks."""
 
-    shifts: frozenset[int]  # by how many rows those that were found have moved
+    found: Sequence[Moved]
     is_any_lost: bool  # a row's landmark should lie within today's rows, and was not found
+
+    @property
+    def shifts(self) -> frozenset[int]:
+        return frozenset(moved.shift for moved in self.found)
+
+    def may_have_moved(self, rows: Ints, shift: int) -> Mask:
+        """Which saved rows may now lie `shift` rows later.
+
+        A row has moved like the landmark before it or the one after it, and not to where other rows were found.
+        """
+        if len(self.shifts) < 2:
+            return np.ones(len(rows), bool)
+        ends, shifts = np.array(sorted((end, moved.shift) for moved in self.found for end in moved[:2])).T
+        before = np.maximum(np.searchsorted(ends, rows, side="right") - 1, 0)
+        after = np.minimum(np.searchsorted(ends, rows, side="left"), len(ends) - 1)
+        is_possible: Mask = (shifts[before] == shift) | (shifts[after] == shift)
+        for moved in self.found:
+            if moved.shift != shift:
+                is_possible &= (rows + shift < moved.first + moved.shift) | (rows + shift > moved.last + moved.shift)
+        return is_possible
 
 
 class LandmarkSearch:
@@ -44,7 +73,7 @@ class LandmarkSearch:
     def find(self, saved: HeldOut, saved_fields: Iterable[str]) -> Sightings:
         names = self._fields_to_read(tuple(saved_fields))
         if not names:
-            return Sightings(frozenset(), is_any_lost=False)
+            return Sightings((), is_any_lost=False)
         with probing():
             if names not in self._seen:
                 shards = shard_digests(self._table, names)
@@ -57,11 +86,25 @@ class LandmarkSearch:
                     for _, digest in self._read(names, np.array([place])):
                         rows[digest].add(place)
 
-        row_shifts = {row: _shift(row, rows[digest]) for row, digest in saved.row_landmarks}
-        shard_shifts = [_shift(row, shards_by_digest[digest]) for row, digest in saved.shard_landmarks]
-        shifts = frozenset(shift for shift in [*row_shifts.values(), *shard_shifts] if shift is not None)
-        lost = [row for row, shift in row_shifts.items() if shift is None]
-        return Sightings(shifts, any(0 <= row + shift < self._table.rows for row in lost for shift in shifts))
+        found = []
+        lost = []
+        for row, digest in saved.row_landmarks:
+            shift = _shift(row, rows[digest])
+            if shift is None:
+                lost.append(row)
+            else:
+                found.append(Moved(row, row, shift))
+        for row, digest in saved.shard_landmarks:
+            shift = _shift(row, shards_by_digest[digest])
+            if shift is not None:
+                found.append(Moved(row, row + self._rows_of_shard_at(row + shift) - 1, shift))
+        is_any_lost = any(0 <= row + moved.shift < self._table.rows for row in lost for moved in found)
+        return Sightings(found, is_any_lost)
+
+    def _rows_of_shard_at(self, start: int) -> int:
+        """An empty shard starts where the next one does, so there the answer is a single row."""
+        starts = self._table.shard_ends - self._table.shard_rows
+        return max(int(self._table.shard_rows[starts == start].min()), 1)
 
     def _fields_to_read(self, saved_fields: tuple[str, ...]) -> tuple[str, ...]:
         """Those that the landmarks were made of. If they are gone, today's may be the same under other names."""

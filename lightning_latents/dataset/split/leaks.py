@@ -13,12 +13,12 @@ from lightning_latents.arrays import Ints
 from lightning_latents.dataset.select.pieces import in_pieces
 from lightning_latents.dataset.select.row_lists import checksum_of
 from lightning_latents.dataset.source import OpenSource, fingerprint_of
-from lightning_latents.dataset.split.landmarks import LandmarkSearch
+from lightning_latents.dataset.split.landmarks import LandmarkSearch, Sightings
 from lightning_latents.errors import LatentsError, examples, warn
 from lightning_latents.order.changes import is_same_data, match_sources
 from lightning_latents.order.recipe import SourceFacts
 from lightning_latents.order.records import HeldOut, Split
-from lightning_latents.order.selection import AllRows, ListedRows, Run, Selection, split_rows, subsampled
+from lightning_latents.order.selection import AllRows, Run, Selection, split_rows, subsampled
 
 # Each of today's changed sources is compared with so many changed ones of the state, those of its own name first.
 _MOST_COMPARED = 16
@@ -107,7 +107,7 @@ def _check(old: SourceFacts, new: TodaysSource, search: LandmarkSearch, is_forer
     if has_same_size and (shares_a_field or is_forerunner) and not shifts:
         shifts = frozenset([0])
         is_sure = shares_a_field or not held_out.row_landmarks
-    complete = [_refuse_held_out_rows(held_out, new, shift) for shift in sorted(shifts)]
+    complete = [_refuse_held_out_rows(held_out, new, sightings, shift) for shift in sorted(shifts)]
     if sightings.is_any_lost and not has_same_size:
         raise _leak(new, f"had {held_out.stored_rows:,} stored rows, and some have come or gone before its end")
 
@@ -118,21 +118,23 @@ def _check(old: SourceFacts, new: TodaysSource, search: LandmarkSearch, is_forer
     return None
 
 
-def _refuse_held_out_rows(saved: HeldOut, new: TodaysSource, shift: int) -> bool:
+def _refuse_held_out_rows(saved: HeldOut, new: TodaysSource, sightings: Sightings, shift: int) -> bool:
     """Raise if `new` trains on a held-out row, which now lies `shift` rows later. False if some are not known."""
     kept = _saved_kept_rows(saved, new.opened)
     if kept is not None and not shift and _is_split_alike(saved, new):
         return True
     if kept is not None:
         _, held = split_rows(subsampled(kept, saved.subsample), saved.split)
-        _refuse_training_on(held, new, shift, saved.split)
+        for rows in in_pieces(held):
+            _refuse_training_on(rows[sightings.may_have_moved(rows, shift)] + shift, new, saved.split)
         return True
 
     examples = np.array(saved.examples, np.int64)
-    _refuse_training_on(ListedRows(examples), new, shift, saved.split)
+    moved = examples[sightings.may_have_moved(examples, shift)] + shift
+    _refuse_training_on(moved, new, saved.split)
     # The count of held-out rows follows from the count of kept ones, whichever those were.
     _, held = split_rows(subsampled(AllRows(saved.kept_rows), saved.subsample), saved.split)
-    shares_rows = new.opened.kept.selection.contains(examples + shift).any()
+    shares_rows = new.opened.kept.selection.contains(moved).any()
     return held.count == len(examples) or not shares_rows
 
 
@@ -157,15 +159,15 @@ def _is_split_alike(saved: HeldOut, new: TodaysSource) -> bool:
     return int(new.opened.kept.selection.rows(np.array([last]))[0]) == last
 
 
-def _refuse_training_on(held: Selection, new: TodaysSource, shift: int, split: Split) -> None:
-    for rows in in_pieces(held):
-        trained = rows[new.opened.selection.contains(rows + shift)] + shift
-        if not len(trained):
-            continue
-        problem = f"would now train on {new.opened.describe(int(trained[0]))}"
-        if new.facts.held_out is None or new.facts.held_out.split != split:
-            problem += f", which val_fraction={split.fraction} with split_seed={split.seed} held out"
-        raise _leak(new, problem)
+def _refuse_training_on(held: Ints, new: TodaysSource, split: Split) -> None:
+    """`held` are today's places of rows that `split` held out."""
+    trained = held[new.opened.selection.contains(held)]
+    if not len(trained):
+        return
+    problem = f"would now train on {new.opened.describe(int(trained[0]))}"
+    if new.facts.held_out is None or new.facts.held_out.split != split:
+        problem += f", which val_fraction={split.fraction} with split_seed={split.seed} held out"
+    raise _leak(new, problem)
 
 
 def _check_version_1(old: SourceFacts, new: TodaysSource, is_forerunner: bool) -> str | None:
@@ -177,7 +179,8 @@ def _check_version_1(old: SourceFacts, new: TodaysSource, is_forerunner: bool) -
         for split in _likely_splits(rows.count, old.rows, today):
             training, held = split_rows(rows, split)
             if training.count == old.rows and fingerprint_of(content_digest, training) == old.fingerprint:
-                _refuse_training_on(held, new, 0, split)
+                for piece in in_pieces(held):
+                    _refuse_training_on(piece, new, split)
                 return None
     if today is None or not is_forerunner:
         return None
