@@ -169,7 +169,9 @@ def test_a_mounted_folder_goes_through_the_same_cache(data, tmp_path):
 def test_a_mounted_file_that_changed_is_an_error(tmp_path):
     mounted = shutil.copytree(FIXTURES / "mds_ndarray", tmp_path / "mounted")
     loader = loader_of(mounted, copy_to_cache=True)
-    os.utime(mounted / "shard.00001.mds", (0, 0))
+    shard = mounted / "shard.00001.mds"
+    shard.write_bytes(shard.read_bytes()[::-1])
+    os.utime(shard, (0, 0))
     with pytest.raises(LatentsError, match=r"shard.00001.mds changed during the run"):
         list(loader)
 
