@@ -1,6 +1,6 @@
 """The last stage of the pipeline, in the caller's thread: the device, and the user's code that runs there."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -48,6 +48,8 @@ class Delivery:
             batch = self._device_transforms(batch, seeds)
         if seeds is not None and not options.metadata and isinstance(batch, dict):
             batch.pop("_seed", None)
+        if finished.valid is not None:
+            self._keep_valid(batch, finished.valid)
         if options.as_tuple is not None:
             batch = _as_tuple(batch, options.as_tuple)
         return batch
@@ -55,6 +57,15 @@ class Delivery:
     def report_skips(self) -> None:
         if self._skipped:
             logger.warning("The transform skipped %d of about %d rows on this rank.", self._skipped, self._epoch_rows)
+
+    def _keep_valid(self, batch: Any, valid: torch.Tensor) -> None:
+        if not isinstance(batch, MutableMapping):
+            raise LatentsError(
+                f"pad_eval marks the rows that fill a batch in `_valid`, but the transforms or collate_fn gave a "
+                f"{type(batch).__name__}. Let them give a dict. For a tuple, use as_tuple with '_valid' in it."
+            )
+        if "_valid" not in batch:
+            batch["_valid"] = valid if self._device is None else self._to_device(valid)
 
     def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self._device, non_blocking=self.pins)

@@ -23,7 +23,7 @@ _FILES_CHECKED_BETWEEN_EPOCHS = 128  # that is when people replace them
 
 
 @dataclass
-class _Opening:
+class _HeadStart:
     """The first chunk of an epoch, which the threads of the epoch before have located and begun to copy."""
 
     located: Located | None = None
@@ -36,7 +36,7 @@ class _Opening:
 class Pipeline:
     """Turns the batch numbers of a plan into batches. It does not know where its loader stands.
 
-    Between runs it keeps only what saves time: the next epoch's opening, spare memory, and persistent workers.
+    Between runs it keeps only what saves time: the next epoch's head start, spare memory, and persistent workers.
     """
 
     def __init__(self, lanes: Lanes, options: Options, training: bool) -> None:
@@ -46,12 +46,12 @@ class Pipeline:
         self._cached_shards = CachedShards(lanes)
         self._locator = Locator(lanes, options, training)
         self._finisher = Finisher(self._locator, options)
-        self._opening = _Opening()
+        self._head_start = _HeadStart()
         self._recycler = Recycler()
         self._idle_workers: Workers | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        return self.__dict__ | {"_opening": _Opening(), "_recycler": Recycler(), "_idle_workers": None}
+        return self.__dict__ | {"_head_start": _HeadStart(), "_recycler": Recycler(), "_idle_workers": None}
 
     def run(
         self,
@@ -88,7 +88,7 @@ class Pipeline:
 
     def close(self) -> None:
         """Let go of what was kept for the next run."""
-        self._opening = _Opening()
+        self._head_start = _HeadStart()
         self._recycler = Recycler()
         if self._idle_workers:
             self._idle_workers.close()
@@ -98,15 +98,15 @@ class Pipeline:
         self, plan: Plan, batches: range, prefetcher: ShardPrefetcher, pinned: PinnedMemory | None
     ) -> Generator[Finished, None, None]:
         """One thread locates and another copies. The user's code runs in the caller's thread."""
-        next_opening = _Opening()
-        threads = self._start_threads(plan, batches, prefetcher, pinned, next_opening)
+        next_head_start = _HeadStart()
+        threads = self._start_threads(plan, batches, prefetcher, pinned, next_head_start)
         try:
             for _ in batches:
                 yield self._finisher(*threads.take())
         finally:
-            next_opening.copied = threads.close()
+            next_head_start.copied = threads.close()
             if threads.taken == len(batches):
-                self._opening = next_opening
+                self._head_start = next_head_start
 
     def _start_threads(
         self,
@@ -114,7 +114,7 @@ class Pipeline:
         batches: range,
         prefetcher: ShardPrefetcher,
         pinned: PinnedMemory | None,
-        next_opening: _Opening,
+        next_head_start: _HeadStart,
     ) -> Threads:
         allocate: Allocate | None = None
         batch_bytes = plan.layout.batch_size * self._lanes.row_bytes
@@ -125,17 +125,22 @@ class Pipeline:
         else:
             raise_malloc_threshold(batch_bytes)
 
-        # Between runs the cache may have taken the opening's shards back.
-        is_usable = self._opening.fits(plan, batches) and prefetcher.has_all
-        opening = self._opening if is_usable else _Opening()
-        self._opening = _Opening()
-        chunks = self._locate(plan, batches, prefetcher, opening.located, next_opening)
-        return Threads(chunks, opening.copied, allocate, self._options.batches_ahead, self._options.timeout)
+        # Between runs the cache may have taken the head start's shards back.
+        is_usable = self._head_start.fits(plan, batches) and prefetcher.has_all
+        head_start = self._head_start if is_usable else _HeadStart()
+        self._head_start = _HeadStart()
+        chunks = self._locate(plan, batches, prefetcher, head_start.located, next_head_start)
+        return Threads(chunks, head_start.copied, allocate, self._options.batches_ahead, self._options.timeout)
 
     def _locate(
-        self, plan: Plan, batches: range, prefetcher: ShardPrefetcher, located: Located | None, next_opening: _Opening
+        self,
+        plan: Plan,
+        batches: range,
+        prefetcher: ShardPrefetcher,
+        located: Located | None,
+        next_head_start: _HeadStart,
     ) -> Generator[Located, None, None]:
-        """Locate the batches, chunk by chunk, and then the next epoch's opening. The first chunk may be given."""
+        """Locate the batches, chunk by chunk, and then the next epoch's head start. The first chunk may be given."""
         for files in self._lanes.file_sets():
             files.check_anew(_FILES_CHECKED_BETWEEN_EPOCHS)
 
@@ -146,7 +151,7 @@ class Pipeline:
             batches = batches[longest:]
         count = max(2 * longest, 1)  # a first chunk is small, so that the first batch comes soon
         while batches:
-            # The next epoch's opening is located while the last chunk is copied, so that one must not be short.
+            # The next epoch's head start is located while the last chunk is copied, so that one must not be short.
             if count < len(batches) < 2 * count:
                 count = len(batches) // 2
             count = prefetcher.acquire(batches[:count])
@@ -159,8 +164,8 @@ class Pipeline:
         following = plan.following()
         if following is not None and prefetcher.has_all:  # a download would hold up the end of this epoch
             count = max(min(longest // 2, len(following) // 8), 1)  # little is wasted if that epoch never comes
-            next_opening.located = self._locator.locate(following, range(count))
-            yield next_opening.located
+            next_head_start.located = self._locator.locate(following, range(count))
+            yield next_head_start.located
 
     def _in_workers(
         self,

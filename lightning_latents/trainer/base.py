@@ -130,6 +130,7 @@ class LatentData:
         self._loaders: dict[str, list[LatentLoader]] = {}
         self._callback: ResumeHooks | None = None
         self._loaded: State | None = None
+        self._is_tuned = False
         for split in ("train", "val"):  # Lightning asks for these in the other's stage too
             hook = f"{split}_dataloader"
             if split not in self._splits and getattr(type(self), hook) is getattr(LatentData, hook):
@@ -156,7 +157,8 @@ class LatentData:
         """Open the stage's sources, and check that all ranks see the same. Call it on every rank."""
         wanted = _SPLITS_OF_STAGE[getattr(stage, "value", stage)] if stage else SPLITS
         splits = [split for split in wanted if split in self._splits]
-        if self._is_in_trainer and self._global_batch_size and is_tuning_batch_size(self.trainer):
+        self._is_tuned = self._is_in_trainer and is_tuning_batch_size(self.trainer)
+        if self._is_tuned and self._global_batch_size:
             raise LatentsError(
                 "The Tuner looks for the largest batch_size, but this DataModule was given global_batch_size. Tune one "
                 "with batch_size=, then choose accumulate_grad_batches so that each batch is no larger than that."
@@ -195,13 +197,13 @@ class LatentData:
     @Step
     def step(self) -> int:
         """The training loader's steps since the run began. Under the Trainer, those that the optimizer has taken."""
-        return int(self._placed_loaders("train")[0].step) if "train" in self._splits else 0
+        return int(self._training_loader().step) if "train" in self._splits else 0
 
     def state_dict(self) -> dict[str, Any]:
         """The training loader's state."""
         if "train" not in self._splits or (self._is_in_trainer and "train" not in self._loaders):
             return {}
-        return self._placed_loaders("train")[0].state_dict()
+        return self._training_loader().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go to a training loader's state. A Trainer resumes from its checkpoint without this."""
@@ -244,6 +246,10 @@ class LatentData:
         loader = self._placed_loaders("train")[0]
         set_placement(loader, replace(feed_of(loader).placement, accumulate=accumulate))
 
+    def _training_loader(self) -> LatentLoader:
+        """During a fit it stays as the epoch has placed it, since a new batch size waits for the next epoch."""
+        return self._loaders["train"][0] if self._callback else self._placed_loaders("train")[0]
+
     def _evaluation(self, split: str) -> LatentLoader | list[LatentLoader]:
         loaders = self._placed_loaders(split)
         return loaders[0] if len(loaders) == 1 else list(loaders)
@@ -254,10 +260,11 @@ class LatentData:
             raise LatentsError(f"LatentDataModule was given no {split} data. Pass {split}=.")
         self._assignments.check_all(self)
         if split not in self._loaders:
-            self._loaders[split] = self._open(split)
+            # A failed `setup` may have left a thread that is still opening them. Its loaders must not replace ours.
+            self._loaders.setdefault(split, self._open(split))
         loaders = self._loaders[split]
-        if split == "train" and self._callback and self._callback not in self.trainer.callbacks:
-            self._limit_tuned_batch_size(feed_of(loaders[0]))  # the Tuner runs its trials without callbacks
+        if split == "train" and self._is_tuned and self._callback:
+            self._limit_tuned_batch_size(feed_of(loaders[0]))
         is_overfitting = self._is_in_trainer and self.trainer.overfit_batches
         for number, loader in enumerate(loaders):
             feed = feed_of(loader)

@@ -245,6 +245,7 @@ def test_a_state_of_version_1_is_compared_by_its_fingerprint_and_saved_as_versio
     old = as_version_1(state)
     upgraded = loader(source)
     upgraded.load_state_dict(old)
+    upgraded.check_ranks(step=3)  # version 1 has no count of steps
     assert saved(upgraded) == state
     assert state["version"] == 2
 

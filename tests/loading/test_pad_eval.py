@@ -66,3 +66,26 @@ def test_training_is_left_alone_and_a_tuple_must_hold_the_mark(tmp_path):
     assert list(data.val_dataloader())[-1]["_valid"].tolist() == [True, True, False, False]
     with pytest.raises(LatentsError, match="Add '_valid' to as_tuple"):
         LatentDataModule(val=path, batch_size=4, pad_eval=True, as_tuple=["x"]).val_dataloader()
+
+
+def only_ids(rows):
+    return {"id": default_collate([row["id"] for row in rows])}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"collate_fn": only_ids},
+        {"collate_fn": only_ids, "num_workers": 1},
+        {"batch_transforms": [lambda batch: {"id": batch["id"]}]},
+        {"device_transforms": [lambda batch: {"id": batch["id"]}]},
+    ],
+    ids=list,
+)
+def test_the_mark_survives_code_that_drops_it(dataset, options):
+    assert valid_ids(flat(batches_of_ranks(dataset, 2, **options))) == list(range(23))
+
+
+def test_a_batch_that_cannot_hold_the_mark_is_refused(dataset):
+    with pytest.raises(LatentsError, match="collate_fn gave a Tensor"):
+        batches_of_ranks(dataset, 1, collate_fn=lambda rows: only_ids(rows)["id"])

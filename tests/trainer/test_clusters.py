@@ -172,6 +172,26 @@ def test_a_batch_size_that_a_hook_has_set_holds_after_a_resume(train, reload, tm
         assert run(ckpt=path) == unstopped
 
 
+def test_a_batch_size_that_is_assigned_within_an_epoch_waits_for_the_next_one_after_a_resume_too(train, val, tmp_path):
+    class Midway(Judge):
+        def on_train_batch_start(self, *_):
+            if self.global_step == 1:
+                self.trainer.datamodule.batch_size = 8
+
+    def run(*callbacks, ckpt=None):
+        data = LatentDataModule(train, val=val, batch_size=4)
+        return fit(data, *callbacks, model=Midway(), ckpt=ckpt, val_check_interval=2).steps
+
+    saver = SaveAlways(tmp_path, ["on_train_batch_end", "on_train_epoch_end"])
+    unstopped = run(saver)
+    assert [len(rows) for rows in unstopped] == [4] * 6 + [8] * 3
+    for path in saver.paths:
+        again = SaveAlways(tmp_path / "again", ["on_train_start", "on_validation_end"])
+        assert run(again, ckpt=path) == unstopped
+        for second_path in again.paths[:2]:
+            assert run(ckpt=second_path) == unstopped
+
+
 def test_a_batch_size_that_the_user_changes_for_the_resume_is_kept(train, tmp_path):
     grow = At(1, lambda trainer: setattr(trainer.datamodule, "batch_size", 6), ["on_train_epoch_start"])
     saver = ModelCheckpoint(tmp_path, "saved", every_n_train_steps=1)

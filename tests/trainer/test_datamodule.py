@@ -2,6 +2,7 @@ import pickle
 import threading
 import warnings
 
+import numpy as np
 import pytest
 import pytorch_lightning
 import torch
@@ -154,6 +155,15 @@ def test_the_tuner_stops_at_the_size_of_small_data(train, val, mode):
     model.history.clear()
     trainer.fit(model, data)
     assert [len(rows) for rows in model.steps] == [found]
+
+
+def test_the_tuner_stops_at_the_smallest_bucket(train, val, tmp_path):
+    for folder, groups in ((train, [0] * 20 + [1] * 6), (val, [0] * 7)):
+        np.save(f"{folder}/group.npy", groups)
+    data = LatentDataModule(train, val=val, batch_size=2, bucket_by="group")
+    with pytest.warns(LatentsWarning, match="too small for a batch_size above 6"):
+        Tuner(make_trainer()).scale_batch_size(Tunable(), datamodule=data, mode="binsearch", max_trials=5)
+    assert data.batch_size == 6
 
 
 def test_the_tuner_is_refused_a_global_batch_size(train):

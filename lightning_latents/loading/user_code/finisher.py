@@ -28,6 +28,7 @@ class Finished:
     key: int  # for `reseed`
     seeds: torch.Tensor | None  # for `device_transforms`
     skipped: Sequence[str]  # a note on each row that the transform skipped
+    valid: torch.Tensor | None = None  # with `pad_eval`, in case the user's code has dropped it from the batch
 
 
 class Finisher:
@@ -47,7 +48,8 @@ class Finisher:
         self._added_fields = options.added_fields(locator.training)
         adds_fields = bool(self._added_fields) or self._wants_seeds
         self._has_work = self.works_on_rows or adds_fields
-        if options.pads(locator.training) and options.as_tuple is not None and "_valid" not in options.as_tuple:
+        self._pads_batches = options.pads(locator.training)
+        if self._pads_batches and options.as_tuple is not None and "_valid" not in options.as_tuple:
             raise LatentsError("pad_eval marks the rows that fill a batch in `_valid`. Add '_valid' to as_tuple.")
         taken = sorted(set(METADATA_FIELDS) & set(outputs))
         if adds_fields and taken:
@@ -73,7 +75,8 @@ class Finisher:
                 batch = self._collate(rows, metadata)
             elif self._added_fields:
                 batch = batch | {name: metadata[name] for name in self._added_fields}
-            return Finished(self._batch_transforms(batch, seeds), key, seeds, skipped)
+            batch = self._batch_transforms(batch, seeds)
+            return Finished(batch, key, seeds, skipped, metadata["_valid"] if self._pads_batches else None)
         except LatentsError:
             raise
         except Exception as error:

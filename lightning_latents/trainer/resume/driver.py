@@ -21,6 +21,7 @@ from lightning_latents.order.state import State
 from lightning_latents.order.training import TrainingPlan, plan_epoch
 from lightning_latents.trainer.internals import FitLoop
 from lightning_latents.trainer.resume.account import Account
+from lightning_latents.trainer.resume.batch_size import BatchSizeKeeper
 from lightning_latents.trainer.resume.progress import (
     EPOCH_PLATEAU,
     EPOCH_SCHEDULERS,
@@ -60,7 +61,6 @@ class Driver:
         self._place = fit.place
         self._update_placement = fit.update_placement
         self._initial_accumulate = trainer.accumulate_grad_batches
-        self._initial_batch_size = trainer.datamodule.batch_size
         self._was_stopped = False
         self._has_moved_the_loop = False  # until then, Lightning's counters say nothing of our duties
 
@@ -71,7 +71,7 @@ class Driver:
         if data and data.step is None:
             data = replace(data, step=trainer.global_step)
         self._account = Account(progress, data)
-        self._restore_batch_size()
+        self._batch_size = BatchSizeKeeper(trainer.datamodule, progress.batch_sizes)
 
         self._steps = StepWatch(trainer, loop)
         sigterm = signal.SIGTERM if loop.polls_for_sigterm else None
@@ -91,11 +91,9 @@ class Driver:
         """What a checkpoint taken now must hold."""
         state = self.state()
         self._strike_off_done_duties()
-        batch_sizes = (self._initial_batch_size, self._trainer.datamodule.batch_size)
-        has_changed = None not in batch_sizes and batch_sizes[0] != batch_sizes[1]
         progress = self._account.progress
         metrics = self._loop.metrics() if self._has_moved_the_loop else progress.metrics
-        return state, replace(progress, metrics=metrics, batch_size=batch_sizes if has_changed else None)
+        return state, replace(progress, metrics=metrics, batch_sizes=self._batch_size.sizes(self._account.plan))
 
     def start(self, is_checkpoint: bool) -> None:
         """Move Lightning's loop and the loader to the saved place."""
@@ -139,6 +137,7 @@ class Driver:
             account = replace(account, plan=plan, first_batch=done, absorbed=0, counted=self._steps.batch)
             account = account.with_progress(stage="within").with_done([EPOCH_PLATEAU])
         self._account = account
+        self._batch_size.after_planning()
         try:
             if stage == "before":
                 run_batches()
@@ -210,12 +209,6 @@ class Driver:
                 f"The checkpoint holds no state of lightning-latents, so the data starts afresh, at the beginning of "
                 f"epoch {self._account.progress.epoch}. The optimizer and the step are kept."
             )
-
-    def _restore_batch_size(self) -> None:
-        """The hook that changed it during the saved run may not run again. A size that the user has changed stays."""
-        initial, current = self._account.progress.batch_size or (None, None)
-        if initial is not None and initial == self._initial_batch_size:
-            self._trainer.datamodule.batch_size = current
 
     def _accumulation(self) -> int:
         """Callbacks set it in a start hook, which Lightning does not run again within an epoch."""

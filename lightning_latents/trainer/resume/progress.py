@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from lightning_latents.config.values import one_of, whole
 from lightning_latents.errors import LatentsError
@@ -22,6 +22,14 @@ _DUTIES = (STEP_SCHEDULERS, EPOCH_SCHEDULERS, VALIDATION, STEP_PLATEAU, EPOCH_PL
 Stage = Literal["before", "within", "used_up"]
 
 
+class BatchSizes(NamedTuple):
+    """A DataModule's `batch_size`, which hooks may assign during a run."""
+
+    initial: int
+    this_epoch: int
+    next_epoch: int
+
+
 @dataclass(frozen=True)
 class Progress:
     """Where the Trainer's loop stands. The data's `State` is the other half of a checkpoint's entry."""
@@ -34,7 +42,7 @@ class Progress:
     pending: frozenset[str] = frozenset()  # the duties that Lightning has still to do
     # At the start of training and in this epoch. They differ if a callback schedules the accumulation.
     accumulate: tuple[int, int] = (1, 1)
-    batch_size: tuple[int, int] | None = None  # likewise, but only if they differ
+    batch_sizes: BatchSizes | None = None  # only if they differ
     metrics: Mapping[str, float] = field(default_factory=dict)  # for a pending duty that monitors one
 
 
@@ -48,8 +56,8 @@ def write_checkpoint(checkpoint: dict[str, Any], data: State, progress: Progress
         "accumulate": list(progress.accumulate),
         "metrics": dict(progress.metrics),
     }
-    if progress.batch_size:
-        loop["batch_size"] = list(progress.batch_size)
+    if progress.batch_sizes:
+        loop["batch_sizes"] = list(progress.batch_sizes)
     checkpoint[KEY] = {"data": data.to_dict(), "loop": loop}
 
 
@@ -61,20 +69,17 @@ def read_checkpoint(checkpoint: Mapping[str, Any]) -> tuple[State, Progress] | N
     data = State.from_dict(entry.get("data") if isinstance(entry, Mapping) else None)
     try:
         loop = entry["loop"]
+        initial, current = loop["accumulate"]
+        sizes = [whole("batch_sizes", size) for size in loop.get("batch_sizes", ())]
         return data, Progress(
             whole("epoch", loop["epoch"], 0),
             one_of("stage", loop["stage"], ["before", "within", "used_up"]),
             whole("total_batches", loop["total_batches"], 0),
             whole("logger_step", loop["logger_step"], 0),
             frozenset(one_of("owed", duty, _DUTIES) for duty in loop["owed"]),
-            _pair(loop, "accumulate"),
-            _pair(loop, "batch_size") if "batch_size" in loop else None,
+            (whole("accumulate", initial), whole("accumulate", current)),
+            BatchSizes(*sizes) if sizes else None,
             {str(name): float(value) for name, value in loop["metrics"].items()},
         )
     except (LatentsError, KeyError, TypeError, ValueError, AttributeError) as error:
         raise LatentsError(f"The checkpoint's {KEY!r} entry is damaged ({error!r}). Resume from another.") from error
-
-
-def _pair(loop: Mapping[str, Any], name: str) -> tuple[int, int]:
-    initial, current = loop[name]
-    return whole(name, initial), whole(name, current)
