@@ -74,6 +74,11 @@ def is_joined(table: Table, name: str) -> bool:
     return isinstance(table, View) and table.is_joined(name)
 
 
+def is_fetched(table: Table) -> bool:
+    """Whether reading a row may first download or copy one of several shards."""
+    return len(table.shard_rows) > 1 and any(files.is_remote or files.is_cached for files in table.file_sets())
+
+
 def origin(table: Table, name: str) -> tuple[Table, str]:
     """The table that stores a field, which is the main one or a joined one, and the field's name there."""
     return table.origin(name) if isinstance(table, View) else (table, name)

@@ -64,12 +64,51 @@ def test_position_is_refused_against_a_column_that_both_sides_have(tmp_path, suf
 
 @pytest.mark.parametrize(
     ("ours", "theirs"),
-    [([0, 1, 2, 3], [4, 5, 6, 7]), ([0, 0, 1, 1], [0, 1, 0, 1]), ([0.5, 1.5, 2.5, 3.5], [1.5, 0.5, 2.5, 3.5])],
-    ids=["other rows", "shuffled classes", "shuffled scores"],
+    [([0, 1, 2, 3], [7, 0, 1, 2]), ([0, 0, 1, 1], [0, 1, 0, 1]), ([0.5, 1.5, 2.5, 3.5], [1.5, 0.5, 2.5, 3.5])],
+    ids=["shifted rows", "shuffled classes", "shuffled scores"],
 )
 def test_any_shared_column_can_contradict_the_order(tmp_path, ours, theirs):
     with pytest.raises(LatentsError, match="both have 'shared'"):
         labels(stacked(tmp_path / "data", shared=ours), table(tmp_path / "t.csv", shared=theirs, label=IN_ORDER))
+
+
+@pytest.mark.parametrize("theirs", [[4, 5, 6, 7], [9, 8, 7, 0], [1, 2, 3, 4]], ids=["none", "one", "counted from 1"])
+def test_ids_with_little_in_common_are_joined_by_position_with_a_warning(tmp_path, theirs):
+    source = stacked(tmp_path / "data", id=IN_ORDER)
+    path = table(tmp_path / "t.csv", id=theirs, label=SHUFFLED)
+    with pytest.warns(LatentsWarning, match="both have 'id'") as caught:
+        assert labels(source, path) == SHUFFLED
+    assert len(caught) == 1
+    assert labels(source, path, "_row") == SHUFFLED
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "key"),
+    [
+        ("id", "ID", "id"),
+        ("clip", "Clip", "clip"),
+        ("id", "imageId", "id"),
+        ("x", "index", "_row"),
+        ("x", "idx", "_row"),
+    ],
+)
+def test_shuffled_ids_under_another_name_are_a_warning_with_both_readings(tmp_path, ours, theirs, key):
+    source = stacked(tmp_path / "data", **{ours: IN_ORDER})
+    path = table(tmp_path / "t.jsonl", **{theirs: SHUFFLED}, label=SHUFFLED)
+    with pytest.warns(LatentsWarning, match=f"its '{theirs}' .* rename that column to '{key}'") as caught:
+        assert labels(source, path) == SHUFFLED
+    assert len(caught) == 1
+    assert advised_keys(caught[0].message) == ["_row", key]
+    assert labels(source, path, "_row") == SHUFFLED
+    assert labels(source, table(tmp_path / "renamed.csv", **{key: SHUFFLED}, label=SHUFFLED), key) == IN_ORDER
+
+
+@pytest.mark.parametrize(
+    "columns", [{"ID": SHUFFLED}, {"index": IN_ORDER}, {"class_id": [1, 0, 1, 0]}, {"image_id": [70, 50, 90, 60]}]
+)
+def test_ids_under_another_name_that_show_no_other_order_are_silent(tmp_path, columns):
+    path = table(tmp_path / "t.jsonl", **columns, label=IN_ORDER)
+    assert labels(stacked(tmp_path / "data", id=SHUFFLED), path) == IN_ORDER
 
 
 def test_two_rows_that_traded_places_are_found_among_many(tmp_path):
@@ -300,3 +339,51 @@ def test_numerals_that_may_be_stored_keys_are_indices_with_a_warning(tmp_path):
         assert kept(source, rows=written(tmp_path / "a.txt", "0\n")) == [0]
     assert kept(source, rows=written(tmp_path / "b.txt", "_row\n0\n")) == [0]
     assert kept(source, rows=written(tmp_path / "c.txt", "_key\n0\n")) == [1]
+
+
+@pytest.mark.parametrize(("argument", "by_index", "by_id"), [("rows", [1, 2], [0, 1]), ("exclude", [0, 3], [2, 3])])
+@pytest.mark.parametrize(("suffix", "header"), [("csv", "id"), ("csv", "ID"), ("parquet", "id")])
+@pytest.mark.parametrize("spell", [int, str])
+def test_a_header_that_names_a_stored_field_is_a_warning(tmp_path, argument, by_index, by_id, suffix, header, spell):
+    source = table(tmp_path / "data.parquet", id=list(map(spell, [1, 2, 3, 4])))
+    with pytest.warns(LatentsWarning, match="read as indices.* header to _row") as caught:
+        assert kept(source, **{argument: table(tmp_path / f"list.{suffix}", **{header: [1, 2]})}) == by_index
+    assert len(caught) == 1
+    assert kept(source, where=re.search('where="(.*)"', str(caught[0].message))[1]) == by_id
+    assert kept(source, **{argument: table(tmp_path / f"renamed.{suffix}", _row=[1, 2])}) == by_index
+
+
+def test_a_header_may_name_a_field_that_holds_the_indices(tmp_path):
+    assert kept(table(tmp_path / "data.parquet", id=IN_ORDER), rows=table(tmp_path / "list.csv", id=[3, 1])) == [1, 3]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize(("index", "by_label"), [([1, 3, 4, 5, 7, 9], [2, 3]), ([1, 2, 3, 4, 5, 6], [3, 4])])
+def test_the_pandas_index_of_a_list_is_matched_with_that_of_the_source(tmp_path, suffix, index, by_label):
+    source = table(tmp_path / f"data.{suffix}", index=index, x=index)
+
+    def listed(name, entries):
+        return kept(source, rows=table(tmp_path / f"{name}{entries[0]}.{suffix}", **{name: entries}, score=[0.5, 0.25]))
+
+    with pytest.warns(LatentsWarning, match="is matched with that of") as caught:
+        assert listed("index", [4, 5]) == by_label
+    assert len(caught) == 1
+    assert listed("_key", [4, 5]) == by_label
+    assert listed("_row", [4, 5]) == [4, 5]
+    assert listed("index", [index[-1], 1]) == [0, 5]
+    with pytest.raises(LatentsError, match=r"is missing \(1 of 2\): '0'"):
+        listed("index", [3, 0])
+
+
+@pytest.mark.parametrize("text", ["5.0e-01,1.5e+00\n2.5e+00,3.5e+00\n", "a.png,3\nb.png,4\n", "7\n8\n"])
+def test_a_header_that_looks_like_a_row_is_a_warning(tmp_path, text):
+    with pytest.warns(LatentsWarning, match="is read as its header, but looks like a row") as caught:
+        assert len(opened(written(tmp_path / "bare.csv", text))) == 1
+    assert len(caught) == 1
+    header = "a,b\n" if "," in text else "a\n"
+    assert len(opened(written(tmp_path / "named.csv", header + text))) == 2
+
+
+@pytest.mark.parametrize("text", ["0,1\n5,6\n", "0\n5\n", ",7\n0,5\n", "land,2019,2020\na,5,6\n", "x,7\n5,6\n"])
+def test_columns_may_be_named_by_numbers(tmp_path, text):
+    assert len(opened(written(tmp_path / "t.csv", text))) == 1

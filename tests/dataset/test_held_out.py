@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from lightning_latents import LatentDataModule, LatentsError, LatentsWarning, SkipRow, Source
+from lightning_latents import Join, LatentDataModule, LatentsError, LatentsWarning, SkipRow, Source
 from tests.dataset.helpers import stacked
 from tests.support.data import flat, ids
 from tests.support.states import as_version_1, saved
@@ -266,6 +266,48 @@ def test_sources_may_divide_the_rows_among_them_or_repeat_each_other_exactly(sou
         data = module(sources)
         assert len(held(data)) == pytest.approx(100, abs=2)
         assert not held(data) & trained(data)
+
+
+@pytest.mark.parametrize("second", ["joined", "itself"])
+def test_sources_that_reach_one_table_of_samples_by_joins_get_a_warning(tmp_path, second):
+    latents = stacked(tmp_path / "latents", name=np.arange(200), id=np.arange(200))
+    sources = [
+        Source(stacked(tmp_path / name, name=np.arange(first, 200)), join=Join(latents, key="name"), fields=["id"])
+        for name, first in [("short", 3), ("long", 0)]
+    ]
+    if second == "itself":
+        sources[1] = Source(latents, fields=["id"])
+    data = module(sources)
+    with pytest.warns(LatentsWarning, match="held out by one source and trained on in another") as caught:
+        data.setup()
+    assert len(caught) == 1
+    assert f"So {len(held(data) & trained(data))} of its rows" in str(caught[0].message)
+
+    train = [replace(source, where="name % 10 != 0") for source in sources]
+    data = module(train, val=replace(sources[1], where="name % 10 == 0"), val_fraction=None)
+    assert not held(data) & trained(data)
+
+
+@pytest.mark.parametrize("shared", ["classes", "prompts", "other rows"])
+def test_sources_may_share_a_joined_table(tmp_path, shared):
+    if shared == "prompts":
+        table = tmp_path / "prompts.csv"
+        table.write_text("name,prompt\n" + "".join(f"{row},a cat {row}\n" for row in range(200)))
+    else:
+        table = stacked(tmp_path / "table", name=np.arange(400), embedding=np.ones((400, 2)))
+    join = Join(table, key="name")
+    rows = np.arange(200)
+    names = {
+        "classes": [np.where(rows < 20, rows + 7, rows % 7), rows % 27],
+        "prompts": [rows, rows[::-1]],
+        "other rows": [rows, rows + 200],
+    }
+    sources = [
+        Source(stacked(tmp_path / f"own{number}", name=own, id=rows + 200 * number), layout="stacked", join=join)
+        for number, own in enumerate(names[shared])
+    ]
+    data = module(sources)
+    assert not held(data) & trained(data)
 
 
 def test_flatten_warns_that_sequences_are_split_and_opposite_filters_keep_them_whole(tmp_path):

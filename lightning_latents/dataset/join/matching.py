@@ -23,7 +23,7 @@ from lightning_latents.order.selection import AllRows
 from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.files.fileset import FileSet
 
-_VERSION = 2  # of the rules by which rows match
+_VERSION = 3  # of the rules by which rows match
 
 
 class Match:

@@ -3,8 +3,10 @@
 The evidence is a column that both sides have, or a pandas index. A column that agrees and names each row proves the
 order. One that contradicts it has the join refused. An index of one side alone can only cast doubt on it: a shuffled
 table keeps its old index, and the other side may have been computed before the shuffle or after it.
+So can a column that only its name marks as ids.
 """
 
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,13 +18,15 @@ import pyarrow.compute as pc
 from lightning_latents.arrays import Ints
 from lightning_latents.dataset.join.keys import are_distinct, can_be_keys, find_keys, only_counts, read_keys, show
 from lightning_latents.dataset.join.names import KEY, ROW
-from lightning_latents.dataset.views import main_table, origin
+from lightning_latents.dataset.views import is_fetched, main_table, origin
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.base import StoredField, Table, spread
 
 # How many runs of rows are compared, and their length. Of fetched files, they are those that opening reads anyway.
 _LOCAL_RUNS = (128, 8192)
 _FETCHED_RUNS = (4, 32)
+# `reset_index()` calls the old index `index`, or else `level_0`.
+_NAME_OF_IDS = re.compile(r"(?i:(^|[_ .-])(id|idx|index|key|row|name|file|filename|path)|^level_0)$|[a-z]I[dD]$")
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,8 @@ class _Pair:
 
 
 def has_evidence(table: Table, other: Table) -> bool:
-    return bool(_shared_columns(table, other) or _their_row_names(other) or main_table(table).index_columns)
+    has_row_names = bool(_their_row_names(other) or main_table(table).index_columns)
+    return has_row_names or bool(_shared_columns(table, other) or _likely_ids(other, table))
 
 
 class OrderCheck:
@@ -85,14 +90,16 @@ class OrderCheck:
         if naming and not any(pair.is_reordered() for pair in self._differing.values()):
             return None
         doubts = [self._weigh_column(name, name in joined_columns) for name in self._differing]
-        doubts.append(self._weigh_indexes())
+        doubts += [self._weigh_indexes(), self._weigh_likely_ids()]
         return next(filter(None, doubts), None)
 
     def _weigh_column(self, name: str, is_joined: bool) -> str | None:
         pair = self._differing[name]
         stored = self._other.fields[name]
         are_identifiers = pair.are_identifiers(stored)
-        if pair.is_reordered() or (are_identifiers and not is_joined) or self._stand_elsewhere(name, pair):
+        # One side may number its rows from 0, and the other from 1.
+        both_count = are_identifiers and only_counts(pair.ours, pair.rows) and only_counts(pair.theirs, pair.rows)
+        if not both_count and (pair.is_reordered() or self._stand_elsewhere(name, pair)):
             raise LatentsError(self._disagreement(name, pair))
         if are_identifiers or (can_be_keys(stored) and not is_joined):
             return f"{self._disagreement(name, pair)} Until then they are joined by position."
@@ -101,7 +108,7 @@ class OrderCheck:
     def _stand_elsewhere(self, name: str, pair: _Pair) -> bool:
         """Whether most of our values are in other rows of theirs. In a small sample, shuffled names hardly meet."""
         is_sample = len(pair.rows) < self._table.rows
-        if not is_sample or _is_fetched(self._other) or not are_distinct(pair.theirs):
+        if not is_sample or is_fetched(self._other) or not are_distinct(pair.theirs):
             return False
         try:
             places = find_keys(pair.ours, read_keys(self._other, name))
@@ -148,6 +155,31 @@ class OrderCheck:
             f"({show(pair.theirs)}). {way_out} {self._if_in_one_order()}"
         )
 
+    def _weigh_likely_ids(self) -> str | None:
+        """Their ids may be ours under another name, or our row numbers, in another order."""
+        doubts = []
+        for name in _likely_ids(self._other, self._table):
+            for our_name in [*_likely_ids(self._table, self._other), ROW]:
+                pair = self._read(our_name, name)
+                if pair is None or not are_distinct(pair.theirs):
+                    continue
+                if only_counts(pair.theirs, pair.rows):
+                    if our_name.casefold() != name.casefold() or only_counts(pair.ours, pair.rows):
+                        continue
+                elif pair.agrees():
+                    return None
+                if pair.is_reordered():
+                    doubts.append(self._other_order(our_name, name, pair))
+        return next(iter(doubts), None)
+
+    def _other_order(self, our_name: str, name: str, pair: _Pair) -> str:
+        ours = "row numbers" if our_name == ROW else repr(our_name)
+        return (
+            f"{self._other.label} is joined to {self._table.label} by position, though its {name!r} "
+            f"({show(pair.theirs)}) looks like the source's {ours} in another order. {self._if_in_one_order()} "
+            f"If not, first rename that column to {our_name!r}, and then set Join(key={our_name!r})."
+        )
+
     def _our_index(self) -> str:
         """The source's pandas index, or its row numbers if it has none that tells more."""
         for name in main_table(self._table).index_columns:
@@ -161,7 +193,7 @@ class OrderCheck:
         holders = [origin(self._table, our_name)[0]] if our_name in self._table.fields else []
         holders += [self._other] if their_name in self._other.fields else []
         pieces = []
-        for run in _runs(self._table.rows, any(map(_is_fetched, holders))):
+        for run in _runs(self._table.rows, any(map(is_fetched, holders))):
             with suppress(LatentsError):  # A damaged shard raises when it is read, unless `exclude` leaves it out.
                 pieces.append((run, read_keys(self._table, our_name, run), read_keys(self._other, their_name, run)))
         if not pieces:
@@ -205,6 +237,16 @@ def _shared_columns(table: Table, other: Table) -> list[str]:
     ]
 
 
+def _likely_ids(table: Table, opposite: Table) -> list[str]:
+    """The columns that are named like ids, or like a column of the opposite side in another case."""
+    in_other_case = {name.casefold() for name in opposite.fields if name not in table.fields}
+    return [
+        name
+        for name, stored in table.fields.items()
+        if can_be_keys(stored) and (_NAME_OF_IDS.search(name) or name.casefold() in in_other_case)
+    ]
+
+
 def _their_row_names(other: Table) -> list[str]:
     """The columns that are there to name rows: pandas indexes, and our own metadata if it was saved."""
     names = [KEY, ROW, *other.index_columns]
@@ -220,11 +262,7 @@ def _is_single_value(stored: StoredField) -> bool:
     return stored.kind == "text" or (stored.kind == "array" and stored.shape in ((), (1,)))
 
 
-def _is_fetched(table: Table) -> bool:
-    return len(table.shard_rows) > 1 and any(files.is_remote or files.is_cached for files in table.file_sets())
-
-
-def _runs(rows: int, is_fetched: bool) -> list[Ints]:
-    count, length = _FETCHED_RUNS if is_fetched else _LOCAL_RUNS
+def _runs(rows: int, must_fetch: bool) -> list[Ints]:
+    count, length = _FETCHED_RUNS if must_fetch else _LOCAL_RUNS
     starts = range(0, rows, length) if rows <= count * length else spread(rows - length + 1, count)
     return [np.arange(start, min(start + length, rows)) for start in starts]

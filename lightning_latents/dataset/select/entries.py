@@ -32,7 +32,7 @@ class Entries:
         self.table = table
         self.label = label
         self.main = main_table(table)
-        self._argument = argument
+        self.argument = argument
         self._parts = table.parts if isinstance(table, FlatTable) else 1
 
     @cached_property
@@ -49,10 +49,20 @@ class Entries:
         """The key of each stored row."""
         from lightning_latents.dataset.join.keys import read_keys
 
-        if self.has_names:
-            return read_keys(self.main, None)
-        announce_scan(self.label, self.source, self.main, [KEY], AllRows(self.main.rows))
-        return read_keys(self.main, KEY, allow_pickle=self.source.allow_pickle)
+        return read_keys(self.main, None) if self.has_names else self._read_column(KEY)
+
+    @cached_property
+    def index(self) -> "pa.Array | None":
+        """The source's pandas index, if its labels are other than the rows' numbers."""
+        from lightning_latents.dataset.join.keys import are_distinct, can_be_keys, only_counts
+
+        for name in self.main.index_columns:
+            if can_be_keys(self.main.fields[name]):
+                labels = self._read_column(name)
+                counts_from_1 = labels[0].as_py() == "1" and are_distinct(labels)
+                if counts_from_1 or not only_counts(labels):
+                    return labels
+        return None
 
     def from_mask(self, mask: Mask) -> Ints:
         if len(mask) == self.table.rows:
@@ -89,28 +99,35 @@ class Entries:
         from lightning_latents.dataset.join.keys import as_keys, find_keys, show
 
         wanted = keys if isinstance(keys, pa.Array) else pa.array(keys, pa.large_string())
-        if not self.has_keys:
+        known = self.keys if self.has_keys else self.index
+        if known is None:
             raise LatentsError(
                 f"{self.label} lists keys ({show(wanted)}), but the rows of {self.table.label} have none. "
                 "List indices, or filter on a stored field with where=."
             )
-        places = find_keys(as_keys(wanted), self.keys)
+        places = find_keys(as_keys(wanted), known)
         unknown = np.flatnonzero(places < 0)
         if len(unknown):
             raise LatentsError(
                 f"{self.label} lists keys that {self.table.label} is missing ({len(unknown):,} of {len(wanted):,}): "
-                f"{examples(wanted.take(unknown[:9]).to_pylist())}. Its keys are {show(self.keys)}. "
+                f"{examples(wanted.take(unknown[:9]).to_pylist())}. Its keys are {show(known)}. "
                 f"Correct them, and remove any title. A text file of indices starts with the line {ROW}."
             )
         rows, counts = np.unique(places, return_counts=True)
-        self._refuse_repeats(self.keys.take(rows[counts > 1][:9]).to_pylist())
+        self._refuse_repeats(known.take(rows[counts > 1][:9]).to_pylist())
         if not self.has_names:
-            rows = np.flatnonzero(pc.is_in(self.keys, self.keys.take(rows)).to_numpy(zero_copy_only=False))
+            rows = np.flatnonzero(pc.is_in(known, known.take(rows)).to_numpy(zero_copy_only=False))
         return self._all_parts(rows)
+
+    def _read_column(self, name: str) -> "pa.Array":
+        from lightning_latents.dataset.join.keys import read_keys
+
+        announce_scan(self.label, self.source, self.main, [name], AllRows(self.main.rows))
+        return read_keys(self.main, name, allow_pickle=self.source.allow_pickle)
 
     def _refuse_repeats(self, repeated: list[Any]) -> None:
         """Leaving a row out twice is harmless. Listing it twice may be meant as a weight, which it is not."""
-        if repeated and self._argument == "rows":
+        if repeated and self.argument == "rows":
             raise LatentsError(
                 f"{self.label} has duplicates: {examples(repeated)}. A list selects rows, and cannot make them come "
                 "more often. List each row once."

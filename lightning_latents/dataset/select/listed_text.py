@@ -7,6 +7,7 @@ In a table, a column is never chosen in silence if another one could be meant.
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import cast
 
 import numpy as np
@@ -16,9 +17,18 @@ import pyarrow.compute as pc
 from lightning_latents.arrays import Ints, Mask
 from lightning_latents.config import Join
 from lightning_latents.dataset.join.joined import beside
-from lightning_latents.dataset.join.keys import are_distinct, as_keys, find_keys, only_counts, read_keys, show
+from lightning_latents.dataset.join.keys import (
+    are_distinct,
+    as_keys,
+    can_be_keys,
+    find_keys,
+    only_counts,
+    read_keys,
+    show,
+)
 from lightning_latents.dataset.join.names import KEY, ROW
 from lightning_latents.dataset.select.entries import Entries
+from lightning_latents.dataset.views import is_fetched, origin
 from lightning_latents.errors import LatentsError, examples, warn
 from lightning_latents.formats.detect import open_table
 from lightning_latents.formats.tables.delimited import read_delimited
@@ -88,18 +98,18 @@ def from_stored_table(entries: Entries, path: str | os.PathLike[str]) -> Ints:
 
 def _from_table(entries: Entries, columns: _Columns, index_names: Sequence[str]) -> Ints:
     for name in (ROW, KEY):
-        if name in columns and (name == ROW or entries.has_keys):
+        if name in columns and (name == ROW or entries.has_keys or entries.index is not None):
             return _from_column(entries, name, columns[name].fill_null(""))
     counting = [name for name in index_names if only_counts(columns[name])]
     telling = {name: column for name, column in columns.items() if name not in counting}
     if len(telling) == 1:
         ((name, column),) = telling.items()
-        rows = _from_column(entries, name, column)
+        rows = _from_column(entries, name, column, name in index_names)
         if counting and _may_be_labels(entries, name, column, columns[counting[0]]):
             _warn_of_choice(entries, name, columns)
         return rows
     name = _choose_column(entries, telling, index_names)
-    return _from_column(entries, name, telling[name].fill_null(""))
+    return _from_column(entries, name, telling[name].fill_null(""), name in index_names)
 
 
 def _choose_column(entries: Entries, columns: _Columns, index_names: Sequence[str]) -> str:
@@ -185,23 +195,68 @@ def _is_entry(entries: Entries, first_line: str) -> bool:
     return bool(find_keys(pa.array([first_line], pa.large_string()), entries.keys)[0] >= 0)
 
 
-def _from_column(entries: Entries, name: str, column: pa.Array) -> Ints:
+def _from_column(entries: Entries, name: str, column: pa.Array, is_index: bool = False) -> Ints:
     column = column.drop_null()
     if name == ROW:
         return _from_numerals(entries, column)
     if name == KEY:
         return entries.from_keys(column)
-    return _from_text(entries, column)
+    if is_index and not entries.has_keys and entries.index is not None:
+        return _from_labels(entries, column)
+    return _from_text(entries, column, name)
 
 
-def _from_text(entries: Entries, lines: pa.Array) -> Ints:
+def _from_labels(entries: Entries, labels: pa.Array) -> Ints:
+    """The list and the source both have a pandas index. The list's may still be new, and count the source's rows."""
+    rows = entries.from_keys(labels)
+    numbers, is_whole = _whole_numbers(labels)
+    may_be_indices = (is_whole & (numbers >= 0) & (numbers < entries.table.rows)).all()
+    if may_be_indices and not np.array_equal(np.unique(numbers), rows):
+        warn(
+            f"The pandas index of {entries.label} ({show(labels)}) is matched with that of {entries.table.label}. "
+            f"Read as indices that count from 0, it would name other rows. Name that column {KEY} if it holds labels "
+            f"of the source's index, or {ROW} if it holds indices."
+        )
+    return rows
+
+
+def _from_text(entries: Entries, lines: pa.Array, header: str = "") -> Ints:
     if entries.has_names:
         return entries.from_keys(lines)
     if _all_match(lines, _BOOLEAN):
         return entries.from_mask(_matches(lines, "(?i)^true$"))
     if entries.has_keys and len(lines) and _are_stored_keys(entries, lines):
         return entries.from_keys(lines)
-    return _from_numerals(entries, lines, f" The rows of {entries.table.label} have no keys.")
+    rows = _from_numerals(entries, lines, f" The rows of {entries.table.label} have no keys.")
+    for name, stored in entries.table.fields.items():
+        if name.casefold() == header.casefold() and can_be_keys(stored) and not _holds_indices(entries, name, rows):
+            _warn_of_stored_field(entries, header, name, lines)
+            break
+    return rows
+
+
+def _holds_indices(entries: Entries, name: str, rows: Ints) -> bool:
+    """Whether a field is seen to hold the index of each of these rows. No shard is fetched to find out."""
+    if not len(rows):
+        return True
+    if not is_fetched(origin(entries.table, name)[0]):
+        with suppress(LatentsError):  # The rows may be listed because they are damaged.
+            values = read_keys(entries.table, name, rows, allow_pickle=entries.source.allow_pickle)
+            return np.array_equal(find_keys(values, as_keys(pa.array(rows))), np.arange(len(rows)))
+    return False
+
+
+def _warn_of_stored_field(entries: Entries, header: str, name: str, lines: pa.Array) -> None:
+    values = lines[:4].to_pylist()
+    if entries.table.fields[name].kind != "text":
+        values = _whole_numbers(lines[:4])[0].tolist()
+    field = name if name.isidentifier() else f"`{name}`"
+    operator = "in" if entries.argument == "rows" else "not in"
+    warn(
+        f"{entries.label} is read as indices that count the rows from 0, but its header {header!r} names a field of "
+        f"{entries.table.label}. If it holds indices, change the header to {ROW}. If it holds values of that field, "
+        f'set where="{field} {operator} [{examples(values, 3)}]" in its place.'
+    )
 
 
 def _are_stored_keys(entries: Entries, lines: pa.Array) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from lightning_latents.dataset.digests import Digests
 from lightning_latents.dataset.source import OpenSource
 from lightning_latents.dataset.split.overlap import refuse_overlap
+from lightning_latents.dataset.split.shared_joins import warn_of_shared_joins
 from lightning_latents.errors import LatentsError, examples, warn
 from lightning_latents.formats.base import spread
 from lightning_latents.order.records import HeldOut, Split
@@ -30,6 +31,7 @@ def split_sources(sources: Sequence[OpenSource], split: Split) -> tuple[list[Sel
             "in its place."
         )
     refuse_overlap(sources, training, held)
+    warn_of_shared_joins(sources, training, held)
     flattened = [source.name for source in sources if source.config.flatten]
     if flattened:
         warn(

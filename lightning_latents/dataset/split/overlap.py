@@ -121,7 +121,7 @@ def _number_shards(source: OpenSource, numbers: dict[Hashable, int], row_files: 
         shards = [[file] for file in row_files.of(source)]
         rows = np.full(len(shards), source.table.rows // len(shards))
     else:
-        series = [[_identify(file.label) for file in each.files] for each in table.file_series(list(table.fields))]
+        series = [[identify_file(file.label) for file in each.files] for each in table.file_series(list(table.fields))]
         rows = source.table.shard_rows
         if all(len(files) == len(rows) for files in series):
             shards = list(zip(*series, strict=True))
@@ -143,7 +143,7 @@ class _RowFiles:
     def __init__(self, sources: Sequence[OpenSource]) -> None:
         self._tables = {self._key(source): main_table(source.table) for source in sources if _has_file_per_row(source)}
         self._has_links = len(self._tables) > 1 and any(map(_has_links, self._tables.values()))
-        self._identify_folder = cache(_identify)
+        self._identify_folder = cache(identify_file)
 
     def of(self, source: OpenSource) -> list[Hashable]:
         """A value for each row. Where no other listing can have one of its files, one value stands for all."""
@@ -153,7 +153,7 @@ class _RowFiles:
         table = self._tables[key]
         paths = [path for rows in in_pieces(AllRows(table.rows)) for path in table.row_paths(rows) or ()]
         if self._has_links:
-            return list(map(_identify, paths))
+            return list(map(identify_file, paths))
         parts = (path.rpartition(os.sep) for path in paths)
         return [(self._identify_folder(folder), name) for folder, _, name in parts]
 
@@ -182,7 +182,7 @@ def _has_links(table: Table) -> bool:
     return False
 
 
-def _identify(path: str) -> Hashable:
+def identify_file(path: str) -> Hashable:
     """The same for every link to a file, and every spelling of its path. A URL stands for itself."""
     try:
         status = os.stat(path)

@@ -1,21 +1,24 @@
 """CSV, TSV and JSON Lines. A table is parsed once per node into a derived file, from which its rows are mapped."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from lightning_latents.arrays import Ints
-from lightning_latents.errors import LatentsError
+from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.base import Cells, FileSeries, StoredField, Table, sample_files
 from lightning_latents.formats.derived import ColumnWriter, derive
-from lightning_latents.formats.tables.pandas_index import leading_index_columns
+from lightning_latents.formats.tables.pandas_index import is_unnamed_index, leading_index_columns
 from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.files.base import File
 
 _FORMATS = {"csv": "csv", "tsv": "csv", "txt": "csv", "jsonl": "jsonl", "ndjson": "jsonl"}
 _VERSION = 3  # of the cached columns, and of the rules that parse them
+_NUMBER = re.compile(r"[+-]?([0-9][0-9.,]*(e[+-]?[0-9]+)?|nan|inf)", re.IGNORECASE)
 
 
 def text_format(name: str) -> str | None:
@@ -44,7 +47,8 @@ class TextTable(Table):
         self.shard_rows = np.array([self._parsed.rows], np.int64)
         descriptions = self._parsed.metadata
         self._numbers = {name: number for number, name in enumerate(descriptions)}
-        self.fields = {name: self._stored_field(name, description) for name, description in descriptions.items()}
+        fields = {name: self._stored_field(name, description) for name, description in descriptions.items()}
+        self.fields = fields | self._doubt_header(fields)
         self.index_columns = leading_index_columns(descriptions)
 
     def locate(self, rows: Ints, names: Sequence[str]) -> dict[str, Cells]:
@@ -76,6 +80,19 @@ class TextTable(Table):
             missing = self._parsed.take(f"missing {number}", rows).view(bool)
         return Cells(self._parsed.spans(f"values {number}", rows), None, missing)
 
+    def _doubt_header(self, fields: dict[str, StoredField]) -> dict[str, StoredField]:
+        """If the header looks like a row, the first column of numbers with that doubt, so that it is raised once."""
+        names = [name for name, field in fields.items() if field.kind == "array" and field.dtype != "bool"]
+        if self.format != "csv" or not names or not all(map(_NUMBER.fullmatch, names)):
+            return {}
+        if any(map(is_unnamed_index, fields)) or _count_columns([*filter(_NUMBER.fullmatch, fields)]):
+            return {}
+        doubt = (
+            f"The first line of {self.label} ({examples(fields, 4)}) is read as its header, but looks like a row. If "
+            f"it is one, add a line of names above it. If not, give the column {names[0]!r} a name that is no number."
+        )
+        return {names[0]: replace(fields[names[0]], doubt=doubt)}
+
     def _stored_field(self, name: str, description: dict[str, Any]) -> StoredField:
         doubt = None
         if description.get("stray"):
@@ -93,3 +110,11 @@ class TextTable(Table):
             has_missing=f"missing {self._numbers[name]}" in self._parsed.names,
             doubt=doubt,
         )
+
+
+def _count_columns(names: Sequence[str]) -> bool:
+    """Whether they count up, as the names that pandas makes up do from 0, and as years do."""
+    if not all(name.isdecimal() and len(name) < 10 for name in names):
+        return False
+    numbers = list(map(int, names))
+    return numbers == [0] or (len(numbers) > 1 and bool((np.diff(numbers) == 1).all()))
