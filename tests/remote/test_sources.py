@@ -176,6 +176,13 @@ def test_a_mounted_file_that_changed_is_an_error(tmp_path):
         list(loader)
 
 
+def test_a_mounted_file_that_was_touched_is_read_on(tmp_path):
+    mounted = shutil.copytree(FIXTURES / "mds_ndarray", tmp_path / "mounted")
+    loader = loader_of(mounted, copy_to_cache=True)
+    os.utime(mounted / "shard.00001.mds", (0, 0))
+    assert repr(list(loader)) == repr(list(loader_of(FIXTURES / "mds_ndarray")))
+
+
 def test_a_dataset_pickles(data):
     dataset = LatentDataset(data.url)
     assert int(dataset[700]["id"]) == int(pickle.loads(pickle.dumps(dataset))[700]["id"]) == 700

@@ -4,13 +4,14 @@ import os
 import re
 import threading
 from collections import Counter
-from itertools import islice
+from itertools import count, islice
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from lightning_latents import BlockShuffle, LatentDataset, LatentLoader, LatentsError, Source
+from lightning_latents.storage.cache.shard import CachedShard
 from tests.remote.proxy import Proxy, serving
 from tests.remote.support import (
     Data,
@@ -241,3 +242,21 @@ def test_two_nodes_finish_a_mixture_within_the_limit(server, tmp_path, large, we
     print(f"\nA mixture with the weights {weights}: each node fetches {shares} times its share per epoch.")
     # 0.7 of a batch does not divide by the stripes, so a node also gets a few rows of the other's.
     assert max(shares) <= (1.25 if weights[0] is None else 2)
+
+
+def test_prefetching_goes_on_after_unexpected_errors(data, proxy, monkeypatch):
+    prefetch = CachedShard.prefetch
+    attempts = count()
+    fetched = []
+
+    def fail_at_first(shard, distance):
+        if next(attempts) < 4:
+            raise MemoryError
+        prefetch(shard, distance)
+        fetched.append(shard)
+
+    monkeypatch.setattr(CachedShard, "prefetch", fail_at_first)
+    batches = iter(loader_of(data.url, {"shuffle": BlockShuffle(window_blocks=8)}))
+    next(batches)
+    wait_until(lambda: fetched)
+    assert len(checked_ids(batches)) > 1

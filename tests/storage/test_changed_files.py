@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from lightning_latents import LatentDataset, LatentLoader, LatentsError, LatentWriter, Source
+from lightning_latents.storage.cache.cache import Cache
+from lightning_latents.storage.files.base import LocalFolder
 from tests.formats.arrays_support import deflated_npz, write
 from tests.formats.indexed_support import write_mds
 
@@ -191,3 +193,52 @@ def test_new_permissions_or_a_backup_by_hard_link_are_no_change(opened, tmp_path
     dataset, change = opened()
     change(lambda new, old: (old.chmod(0o444), os.link(old, tmp_path / "backup")))
     assert dataset[len(dataset) - 4]["x"].tolist() == [1] * 4
+
+
+def swap_unnoticed(folder, dtype):
+    """Writes shards of ones. Its functions put sevens where opening does not look, and move the ones back."""
+    ones = np.ones((32, 1024), dtype)
+    write(folder, {f"x_shard{n:03}.npy": ones for n in range(100)})
+    path, kept = folder / "x_shard055.npy", folder.parent / "kept"
+    os.utime(path, (1e9, 1e9))
+
+    def swap():
+        path.rename(kept)
+        ones[3:9] = 7
+        np.save(path, ones)
+
+    return swap, lambda: kept.replace(path)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [("<i4", {"copy_to_cache": True}), (">i4", {}), (">i4", {"cache_limit": 2**28}), (">i4", {"copy_to_cache": True})],
+    ids=str,
+)
+def test_a_change_that_escapes_is_not_cached_for_the_earlier_file(tmp_path, dtype, options):
+    def largest(dataset):
+        return max(int(batch["x"].max()) for batch in LatentLoader(dataset, batch_size=64))
+
+    swap, restore = swap_unnoticed(tmp_path / "data", dtype)
+    source = Source(tmp_path / "data", layout="stacked", cache_dir=tmp_path / "cache", **options)
+    dataset = LatentDataset(source)
+    swap()
+    assert largest(dataset) == 7
+    restore()
+    assert largest(LatentDataset(source)) == 1
+
+
+def test_an_index_of_a_file_that_changed_meanwhile_is_not_cached_for_the_earlier_file(tmp_path):
+    def derived(file):
+        entry = Cache(tmp_path / "cache").entry("indexes", file.identity, lambda stream: stream.write(file.read(0, 3)))
+        return entry.read(0, 3)
+
+    path = tmp_path / "file"
+    path.write_bytes(b"old")
+    found = LocalFolder(str(tmp_path)).file("file")
+    path.rename(tmp_path / "kept")
+    path.write_bytes(b"new")
+    touch(path)
+    assert derived(found) == b"new"
+    (tmp_path / "kept").replace(path)
+    assert derived(LocalFolder(str(tmp_path)).file("file")) == b"old"

@@ -16,6 +16,7 @@ from lightning_latents.loading.shards.schedule import PLANNED_ROWS, Schedule
 from lightning_latents.order.plan import Plan
 from lightning_latents.storage.cache.folder import SHARDS, CacheFolder, NoRoom
 from lightning_latents.storage.cache.shard import CachedShard
+from lightning_latents.storage.files.versions import Outdated
 
 _DOWNLOADS = 4
 _MOST_ROWS_AHEAD = 2**25  # to find the next window
@@ -128,11 +129,13 @@ class Downloads:
             publishers[folder](names)
 
     def _files_of(self, shard: int) -> list[CachedShard]:
-        if shard not in self._files:
-            self._files[shard] = []
+        files = self._files.get(shard)
+        if files is None:
+            files = []
             with suppress(LatentsError):
-                self._files[shard] = self._shards.files(shard)
-        return self._files[shard]
+                files = self._shards.files(shard)
+            self._files[shard] = files
+        return files
 
     def _is_stored(self, shard: int) -> bool:
         return all(file.is_stored for file in self._files_of(shard))
@@ -168,5 +171,7 @@ class Downloads:
             except NoRoom:
                 with self._lock:
                     self._queue.clear()
-            except LatentsError:
+            except Outdated:  # its files now have other names in the cache
+                self._files.pop(shard, None)
+            except Exception:  # whatever it is, the reader meets it too, and this thread is needed for other shards
                 self._failed.add(shard)

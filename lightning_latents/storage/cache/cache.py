@@ -2,6 +2,7 @@
 
 import functools
 import os
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from lightning_latents.storage.cache import leftovers
 from lightning_latents.storage.cache.folder import SHARDS, CacheFolder, Content, DiskFull, file_name, open_folder
 from lightning_latents.storage.cache.shard import CachedShard
 from lightning_latents.storage.files.base import Checksum, File, LocalFile
+from lightning_latents.storage.files.versions import Outdated, again_if_outdated, same_identities
 from lightning_latents.storage.memory.maps import Map
 from lightning_latents.storage.progress import Task
 
@@ -45,6 +47,18 @@ class Cache:
             write: Fills the stream. It is called again if room had to be made.
             task: What the progress bar shows. With a task, a file that has lost its size is written again.
         """
+
+        def write_from_same_files(stream: BinaryIO) -> None:
+            with same_identities():
+                write(stream)
+
+        try:
+            return self._entry(kind, key, write_from_same_files, task)
+        except Outdated:
+            # The key may hold a file's old identity, so the content gets a name that no other opening asks for.
+            return self._entry(kind, f"{key} {uuid.uuid4().hex}", write, task)
+
+    def _entry(self, kind: str, key: str, write: Callable[[BinaryIO], None], task: Task | None) -> LocalFile:
         size = None if task is None else task.size
         content = Content(file_name(key), write, size or 0, is_exact=size is not None, task=task)
         folder = self.folder(kind)
@@ -111,7 +125,7 @@ class DerivedFile(File):
 
     @property
     def identity(self) -> str:  # type: ignore[override]
-        """Not fixed at the start, since the origin may have to ask a store for its own."""
+        """Not fixed at the start, since the origin may have to ask a store for its own, or get another."""
         return f"{self.origin.identity}:{self._recipe}"
 
     @property
@@ -123,6 +137,9 @@ class DerivedFile(File):
     def read(self, offset: int, size: int) -> bytes:
         if not self.is_cached:
             return self._lasting_copy().read(offset, size)
+        return again_if_outdated(lambda: self._read_shard(offset, size))
+
+    def _read_shard(self, offset: int, size: int) -> bytes:
         shard = self._shard()
         content = shard.peek(offset, size)
         if content is None:
@@ -135,7 +152,7 @@ class DerivedFile(File):
 
     def map(self) -> Map:
         if self.is_cached:
-            return self._shard().map()
+            return again_if_outdated(lambda: self._shard().map())
         return Map(self._lasting_copy().path, self.size, self.label)
 
     def cached_shard(self) -> CachedShard | None:
@@ -153,19 +170,26 @@ class DerivedFile(File):
     def add_notes(self, notes: str) -> None:
         self.origin.add_notes(notes)
 
-    def _write(self, stream: BinaryIO) -> None:
+    def _write(self, identity: str, stream: BinaryIO) -> None:
         """A library may read the origin by its path, and new content must never be stored under the old identity."""
-        self.check_unchanged()
+        self.check_identity(identity)
         self._convert(self.origin, stream)
-        self.check_unchanged()
+        self.check_identity(identity)
 
     def _shard(self) -> CachedShard:
         size = self.origin.size if self._size is None else self._size
-        return self._cache.shard(self.identity, self.label, self._write, size, is_exact=self._size is not None)
+        identity = self.identity
+        write = functools.partial(self._write, identity)
+        return self._cache.shard(identity, self.label, write, size, is_exact=self._size is not None)
 
     def _lasting_copy(self) -> LocalFile:
         task = Task(self.label, self._size, self._place)
-        return self._cache.entry("shards", self.identity, self._write, task)
+
+        def store() -> LocalFile:
+            identity = self.identity
+            return self._cache._entry("shards", identity, functools.partial(self._write, identity), task)
+
+        return again_if_outdated(store)
 
 
 def sizes_in_cache(files: Sequence[File]) -> list[int]:

@@ -4,12 +4,14 @@ import hashlib
 import io
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from typing import BinaryIO
 
 from lightning_latents.errors import LatentsError
 from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.cache.shard import CachedShard
 from lightning_latents.storage.files.base import Checksum, File, Folder, LocalFile, LocalFolder
+from lightning_latents.storage.files.versions import again_if_outdated
 from lightning_latents.storage.memory.maps import Map
 
 _ATTEMPTS = 3
@@ -34,7 +36,9 @@ class FetchedFile(File):
         self._checksum = checksum
 
     def cached_shard(self) -> CachedShard:
-        return self._cache.shard(f"{self.identity}:{self._checksum}", self.label, self._copy, self.size, is_exact=True)
+        identity = self.identity
+        write = partial(self._write, identity)
+        return self._cache.shard(f"{identity}:{self._checksum}", self.label, write, self.size, is_exact=True)
 
     def read(self, offset: int, size: int) -> bytes:
         stop = min(offset + size, self.size)
@@ -50,7 +54,12 @@ class FetchedFile(File):
         return whole.getvalue()
 
     def map(self) -> Map:
-        return self.cached_shard().map()
+        return again_if_outdated(lambda: self.cached_shard().map())
+
+    def _write(self, identity: str, stream: BinaryIO) -> None:
+        self.check_identity(identity)
+        self._copy(stream)
+        self.check_identity(identity)
 
     def _copy(self, stream: BinaryIO) -> None:
         if self._checksum is None:
@@ -77,8 +86,11 @@ class CopiedFile(FetchedFile):
 
     def __init__(self, origin: LocalFile, cache: Cache) -> None:
         super().__init__(origin.label, cache)
-        self.identity = origin.identity
         self._origin = origin
+
+    @property
+    def identity(self) -> str:  # type: ignore[override]
+        return self._origin.identity
 
     @property
     def size(self) -> int:
@@ -87,6 +99,9 @@ class CopiedFile(FetchedFile):
     def _pieces(self, start: int, stop: int) -> Iterator[bytes]:
         for offset in range(start, stop, _PIECE):
             yield self._origin.read(offset, min(_PIECE, stop - offset))
+
+    def check_identity(self, identity: str) -> None:
+        self._origin.check_identity(identity)
 
     def described_by(self, index: File) -> None:
         self._origin.described_by(index._origin if isinstance(index, CopiedFile) else index)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from lightning_latents.errors import LatentsError
 from lightning_latents.storage.files.links import broken_link, leads_upward
 from lightning_latents.storage.files.notes import Notes, note_of, sampled_ranges
+from lightning_latents.storage.files.versions import Outdated, note_new_identity
 from lightning_latents.storage.memory.maps import Map, check_size, version_of
 
 if TYPE_CHECKING:
@@ -54,6 +55,12 @@ class File(ABC):
 
     def check_unchanged(self) -> None:  # noqa: B027
         """Refuse a file that has changed since it was found. `read` and `map` do that themselves."""
+
+    def check_identity(self, identity: str) -> None:
+        """Call it before and after deriving something that `identity` names. `Outdated` if the file now has another."""
+        self.check_unchanged()
+        if self.identity != identity:
+            raise Outdated.of(self.label)
 
     def described_by(self, index: "File") -> None:  # noqa: B027
         """Say that the file's header lies in `index`. If the file gets another time, `index` must be unchanged too."""
@@ -132,14 +139,15 @@ class LocalFile(File):
     """A file on a disk, as it was when `status` was taken. One that `is_ours`, in the cache, may be written again.
 
     People touch their files to escape a purge, and copy them anew. So one with another time or inode counts as
-    changed only if it differs in its size, or in the bytes that were first read from it.
+    changed only if it differs in its size, or in the bytes that were first read from it. Its other bytes may differ
+    all the same, so its `identity` follows its time: see `versions.py`.
     """
 
     largest_noted_read = 2**31
 
     def __init__(self, path: str, status: os.stat_result, *, is_ours: bool = False) -> None:
         self.label = self.path = path
-        self.identity = f"{path}:{status.st_size}:{status.st_mtime_ns}"
+        self.identity = _identity(path, status)
         self._size = status.st_size
         self._is_ours = is_ours
         self._version = version_of(status)
@@ -202,13 +210,23 @@ class LocalFile(File):
             )
         if self._index is not None:
             self._index.check_unchanged()
+        identity = _identity(self.path, status)
+        if identity != self.identity:
+            self.identity = identity
+            note_new_identity()
         self._version = version
 
     def _unreadable(self, error: OSError) -> LatentsError:
         return LatentsError(f"Cannot read {self.label}: {error.strerror}. Restore it or its permissions.")
 
 
+def _identity(path: str, status: os.stat_result) -> str:
+    return f"{path}:{status.st_size}:{status.st_mtime_ns}"
+
+
 class LocalFolder(Folder):
+    """A folder on a disk, or on a mount that is read in place."""
+
     def __init__(self, path: str) -> None:
         self.label = self.path = path
 

@@ -264,11 +264,10 @@ class FileSet:
         leases: dict[int, Lease] = {}
         with ExitStack() as unless_kept:
             for number in files.tolist():
-                file = self.files[number]
-                shard = file.cached_shard()
-                if shard is not None:
-                    leases[number] = unless_kept.enter_context(shard.lease())
-                maps.append(file.map())
+                file_map, lease = _map_with_lease(self.files[number])
+                maps.append(file_map)
+                if lease is not None:
+                    leases[number] = unless_kept.enter_context(lease)
                 if self.request_rows:
                     maps[-1].advise(mmap.MADV_RANDOM)
             with _lock:
@@ -277,6 +276,17 @@ class FileSet:
             unless_kept.pop_all()
         _release(ended)
         return maps
+
+
+def _map_with_lease(file: File) -> tuple[Map, Lease | None]:
+    shard = file.cached_shard()
+    if shard is None:
+        return file.map(), None
+    with shard.lease():
+        file_map = file.map()
+        # A file that turns out to have been touched is mapped from a shard of another name.
+        mapped_shard = file.cached_shard() or shard
+        return file_map, mapped_shard.lease()
 
 
 def _check_in_turn(mapped: _Mapped, most: int) -> None:
