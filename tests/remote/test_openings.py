@@ -4,7 +4,8 @@ import json
 import os
 import subprocess
 import sys
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from contextlib import ExitStack
 
 import pytest
@@ -54,8 +55,8 @@ def test_three_ranks_send_the_requests_of_one_and_the_next_job_asks_again(data, 
 def next_rank(monkeypatch):
     """Makes this process a rank. After each call, it is another rank of the same job."""
     monkeypatch.setenv("LOCAL_RANK", "0")
-    monkeypatch.setattr(openings, "_times_opened", Counter())
-    return openings._times_opened.clear
+    monkeypatch.setattr(openings, "_ended_at", defaultdict(list))
+    return openings._ended_at.clear
 
 
 def test_a_rank_that_took_the_answers_reads_the_right_rows(small, proxy, next_rank):
@@ -103,3 +104,45 @@ def test_a_failed_opening_is_not_shared(server, tmp_path, next_rank):
 def test_a_rank_opens_without_a_cache_that_it_can_write(small, tmp_path, next_rank):
     (tmp_path / "file").touch()
     assert len(LatentDataset(Source(small.url, cache_dir=tmp_path / "file" / "cache"))) == small.rows
+
+
+def test_a_second_opening_takes_no_answers_from_before_the_first(server, tmp_path, next_rank):
+    url = server.upload(write_shards(tmp_path / "one", 1), "opened-twice")
+    LatentDataset(url)
+    LatentDataset(url)
+    next_rank()
+    assert len(LatentDataset(url)) == SHARD_ROWS
+    server.upload(write_shards(tmp_path / "two", 2), "opened-twice")
+    assert len(LatentDataset(url)) == 2 * SHARD_ROWS
+
+
+def test_ranks_share_a_second_opening_too(small, proxy, next_rank):
+    LatentDataset(small.url)
+    first_ended = time.time()
+    LatentDataset(small.url)
+    next_rank()
+    openings._ended_at[(small.url,)].append(first_ended)
+    counted(proxy)
+    assert len(LatentDataset(small.url)) == small.rows
+    assert not counted(proxy)
+
+
+@pytest.mark.parametrize("variable", ["SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "MASTER_PORT"])
+def test_another_job_asks_for_itself(server, tmp_path, monkeypatch, next_rank, variable):
+    for job in (1, 2):
+        url = server.upload(write_shards(tmp_path / str(job), job), f"jobs/{variable}")
+        next_rank()
+        monkeypatch.setenv(variable, str(job))
+        assert len(LatentDataset(url)) == job * SHARD_ROWS
+
+
+def test_only_the_index_is_shared_beyond_the_bound_on_samples(server, proxy, tmp_path, monkeypatch, next_rank):
+    monkeypatch.setattr(openings, "_MOST_SAMPLED_BYTES", 0)
+    folder = write_large_mds(tmp_path / "mds", 2, 4)
+    (folder / "rows.json").write_text("[1, 2]")
+    url = server.upload(folder, "bounded")
+    for _ in range(2):
+        next_rank()
+        counted(proxy)
+        assert len(LatentDataset(Source(url, rows=f"{url}/rows.json"))) == 2
+    assert {key for _, key in counted(proxy) if key.endswith(".json")} == {"bounded/rows.json"}

@@ -109,7 +109,7 @@ def read_index(folder: Folder, name: str) -> Index:
             "Open the dataset's parts as separate sources."
         )
     try:
-        content = json.loads(file.read(0, file.size))
+        content = json.loads(file.read_index())
     except (ValueError, RecursionError) as error:
         refuse_lfs_pointer(file)
         raise LatentsError(f"{file.label} is not valid JSON ({error}). Restore it, or copy it again.") from error

@@ -90,7 +90,7 @@ def _read_manifest(folder: Folder) -> tuple[Manifest, File]:
         )
     if file.size > _LARGEST_MANIFEST:
         raise LatentsError(f"{file.label} has {file.size:,} bytes, too many for a manifest. Restore it.")
-    return parse_manifest(file.read(0, file.size), file.label), file
+    return parse_manifest(file.read_index(), file.label), file
 
 
 def _check_present(folder: Folder, shards: Sequence[Shard]) -> None:

@@ -42,6 +42,10 @@ class File(ABC):
     def read(self, offset: int, size: int) -> bytes:
         """Up to `size` bytes, for headers and samples. It does not fetch the whole of a remote file."""
 
+    def read_index(self) -> bytes:
+        """All of a file that lists a dataset's shards. Every rank needs it, so they share it whatever its size."""
+        return self.read(0, self.size)
+
     @abstractmethod
     def map(self) -> Map:
         """The whole file, after downloading or inflating it if need be."""

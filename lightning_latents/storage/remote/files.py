@@ -31,12 +31,18 @@ class RemoteFile(FetchedFile):
         return self._stat.size
 
     def read(self, offset: int, size: int) -> bytes:
+        return self._read(offset, size, is_index=False)
+
+    def read_index(self) -> bytes:
+        return self._read(0, self.size, is_index=True)
+
+    def _read(self, offset: int, size: int, *, is_index: bool) -> bytes:
         size = min(size, self.size - offset)
         if self._head and offset + size <= HEAD_BYTES:
             heads, start = self._head
             return heads.read(start + offset, size)
         read = partial(super().read, offset, size)
-        return shared_bytes(f"read {self.identity} {offset} {size}", size, read, is_index=self._key.endswith(".json"))
+        return shared_bytes(f"read {self.identity} {offset} {size}", size, read, is_index=is_index)
 
     def _pieces(self, start: int, stop: int) -> Iterator[bytes]:
         return self._store.read(self._key, self._stat, start, stop)

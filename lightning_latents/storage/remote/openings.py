@@ -4,7 +4,8 @@ The first rank to arrive opens the dataset while it writes a file of the cache, 
 holds the store's answers. The others then open the dataset too, and ask the store only for what the file lacks.
 
 Unlike the rest of the cache, these answers go out of date. So a rank takes them only if they were asked for after its
-process started, and are recent. A process that opens the same URLs again gets another file.
+process started, and are recent. Another job gets another file. So does a process that opens the same URLs again, and
+it takes only answers that were asked for after its previous opening ended.
 """
 
 import base64
@@ -12,7 +13,7 @@ import json
 import os
 import threading
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -34,6 +35,7 @@ Result = TypeVar("Result")
 
 _FOLDER = "openings"
 _RANK_VARIABLES = ("LOCAL_RANK", "RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
+_JOB_VARIABLES = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "MASTER_PORT")
 _FRESH_SECONDS = 60.0
 _KEPT_SECONDS = 3600.0
 # Opening may read whole shards or many headers to fill the cache, which the other ranks then have no need to repeat.
@@ -41,7 +43,7 @@ _LARGEST_SAMPLE = 16 * 2**20
 _MOST_SAMPLED_BYTES = 64 * 2**20
 
 _imported_at = time.time()
-_times_opened: Counter[tuple[str, ...]] = Counter()
+_ended_at: defaultdict[tuple[str, ...], list[float]] = defaultdict(list)  # this process's openings, by their URLs
 
 
 class _Answers:
@@ -107,9 +109,17 @@ def open_with_other_ranks(sources: Sequence[Source], open_: Callable[[], Result]
     if not remote or not is_rank:
         return open_()
     urls = tuple(url for source in remote for url in _urls(source))
-    _times_opened[urls] += 1
-    key = json.dumps([boot_id(), urls, _times_opened[urls], sorted(store_variables())])
-    return _open_once(Cache.of(remote[0]), key, open_)
+    earlier = _ended_at[urls]
+    job = [os.environ.get(name) for name in _JOB_VARIABLES]
+    key = json.dumps([boot_id(), job, urls, len(earlier), sorted(store_variables())])
+    # The quickest rank may open again before the others have ended their previous opening. They then share a second
+    # file, which is begun after they have all waited for the first.
+    keys = [key, f"{key} again"] if earlier else [key]
+    not_before = max([_process_start(), *earlier])
+    try:
+        return _open_once(Cache.of(remote[0]), keys, not_before, open_)
+    finally:
+        earlier.append(time.time())
 
 
 def _urls(source: Source) -> list[str]:
@@ -120,14 +130,13 @@ def _urls(source: Source) -> list[str]:
     return [path for path in paths if isinstance(path, str) and is_url(path)]
 
 
-def _open_once(cache: Cache, key: str, open_: Callable[[], Result]) -> Result:
-    path = cache.path / _FOLDER / file_name(key)
+def _open_once(cache: Cache, keys: Sequence[str], not_before: float, open_: Callable[[], Result]) -> Result:
     own_opening: Future[Result] = Future()
 
     def write(stream: BinaryIO) -> None:
         if own_opening.done():
             return  # the first write failed. An empty file leaves the others to ask for themselves
-        _remove_old_files(path.parent)
+        _remove_old_files(cache.path / _FOLDER)
         began = time.time()
         answers = _Answers({}, is_recording=True)
         try:
@@ -138,18 +147,21 @@ def _open_once(cache: Cache, key: str, open_: Callable[[], Result]) -> Result:
         stream.write(json.dumps([began, time.time()]).encode() + b"\n")
         stream.write(json.dumps(answers.known).encode())
 
-    # Sharing only saves requests, so a cache that cannot be written is no error here.
     known: dict[str, Any] = {}
-    with suppress(OSError, ValueError, LatentsError):
-        with suppress(FileNotFoundError), path.open("rb") as stream:
-            if not _is_fresh(stream.readline()):
-                path.unlink()
-        cache.entry(_FOLDER, key, write)
-        with path.open("rb") as stream:
-            if not own_opening.done() and _is_fresh(stream.readline()):
-                known = json.load(stream)
-    if own_opening.done():
-        return own_opening.result()
+    for key in keys:
+        path = cache.path / _FOLDER / file_name(key)
+        # Sharing only saves requests, so a cache that cannot be written is no error here.
+        with suppress(OSError, ValueError, LatentsError):
+            with suppress(FileNotFoundError), path.open("rb") as stream:
+                if not _is_fresh(stream.readline(), not_before):
+                    path.unlink()
+            cache.entry(_FOLDER, key, write)
+            with path.open("rb") as stream:
+                if not own_opening.done() and _is_fresh(stream.readline(), not_before):
+                    known = json.load(stream)
+                    break
+        if own_opening.done():
+            return own_opening.result()
     return _open_with(_Answers(known, is_recording=False), open_)
 
 
@@ -161,12 +173,12 @@ def _open_with(answers: _Answers, open_: Callable[[], Result]) -> Result:
         _answers.reset(token)
 
 
-def _is_fresh(first_line: bytes) -> bool:
+def _is_fresh(first_line: bytes, not_before: float) -> bool:
     try:
         began, ended = json.loads(first_line)
     except ValueError:
         return False
-    return bool(began >= _process_start() and time.time() - ended <= _FRESH_SECONDS)
+    return bool(began >= not_before and time.time() - ended <= _FRESH_SECONDS)
 
 
 def _process_start() -> float:
