@@ -1,5 +1,6 @@
 """Folders that cannot be listed: buckets without that right, and web servers."""
 
+import hashlib
 import json
 import pickle
 import shutil
@@ -144,3 +145,32 @@ def test_a_folder_whose_shards_were_inflated_by_their_own_reader_is_read(tmp_pat
         path.unlink()
     with files_at(tmp_path) as root:
         assert_same(read_all(f"{root}/inflated"), read_all(packed))
+
+
+@pytest.mark.parametrize("name", ["compressed mds", "compressed mds with checksums", "compressed litdata"])
+def test_a_late_shard_that_exists_only_inflated_is_read(tmp_path, name):
+    folder = tmp_path / "many"
+    WRITERS[name.removesuffix(" with checksums")](folder)
+    index = json.loads((folder / "index.json").read_text())
+    if name.endswith("checksums"):
+        for shard in index["shards"]:
+            packed = (folder / shard["zip_data"]["basename"]).read_bytes()
+            shard["zip_data"]["hashes"] = {"sha1": hashlib.sha1(packed).hexdigest()}
+            shard["raw_data"]["hashes"] = {"sha1": hashlib.sha1(zstd.decompress(packed)).hexdigest()}
+        (folder / "index.json").write_text(json.dumps(index))
+    local = LatentDataset(folder)
+    shard_rows = len(local) // MANY
+    rows = [110 * shard_rows, len(local) - 1]  # opening samples the last shard, and not the other
+    expected = [repr(local[row]) for row in rows]
+    expected_fingerprint = fingerprint(folder)
+    names = [entry.get("filename") or entry["zip_data"]["basename"] for entry in index.get("shards") or index["chunks"]]
+    for path in (folder / names[110], folder / names[-1]):
+        path.with_name(path.name.replace(".zstd", "")).write_bytes(zstd.decompress(path.read_bytes()))
+        path.unlink()
+    with files_at(tmp_path) as root:
+        dataset = pickle.loads(pickle.dumps(LatentDataset(f"{root}/many")))
+        assert [repr(dataset[row]) for row in rows] == expected
+        assert fingerprint(f"{root}/many") == expected_fingerprint
+        (folder / names[111]).unlink()
+        with pytest.raises(LatentsError, match=r"zstd.*which is missing"):
+            dataset[111 * shard_rows]

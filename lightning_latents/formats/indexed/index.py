@@ -24,6 +24,10 @@ _LFS_POINTER = b"version https://git-lfs"
 _IMPOSSIBLE_CHARACTER = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 
 
+class MissingShard(LatentsError):
+    """An index lists a file that is not there."""
+
+
 @dataclass(frozen=True)
 class Index:
     """The parsed `index.json` of a dataset or of one of its parts, with checked access to its values and files."""
@@ -62,7 +66,8 @@ class Index:
     def find_inflated(self, name: str) -> File | None:
         """The copy that the format's own reader leaves of a compressed shard, if there is one.
 
-        In a folder that cannot be listed, the search ends if the first few shards have none.
+        In a folder that cannot be listed, the search ends if the first few shards have none. A later shard's copy is
+        then looked for only once the compressed file is found missing.
         """
         is_hopeless = self._searches[False] >= _SEARCHES_FOR_COPIES and not self._searches[True]
         if is_hopeless and not self.folder.can_list():
@@ -71,10 +76,14 @@ class Index:
         self._searches[file is not None] += 1
         return file
 
-    def file(self, name: str, *sizes: int, rough_size: int = 0) -> File:
-        """A shard that must exist, and have one of the sizes. Without any, give its `rough_size`."""
+    def file(self, name: str, *sizes: int, rough_size: int = 0, or_else: str | None = None) -> File:
+        """A shard that must exist, and have one of the sizes. Without any, give its `rough_size`.
+
+        `or_else` names a file that takes its place if it is missing.
+        """
         path = self._path(name)
-        find = partial(_find_shard, self.folder, path, f"{self.label} lists {name!r}", sizes)
+        other_path = None if or_else is None else self._path(or_else)
+        find = partial(_find_shard, self.folder, path, other_path, f"{self.label} lists {name!r}", sizes)
         file = self.folder.defer(path, find, max(sizes, default=rough_size), is_exact=len(sizes) == 1)
         file.described_by(self.stored)
         return file
@@ -88,10 +97,12 @@ class Index:
         return LatentsError(f"{self.label} is damaged: {problem}. Restore it, or write the dataset again.")
 
 
-def _find_shard(folder: Folder, path: str, mention: str, sizes: tuple[int, ...]) -> File:
+def _find_shard(folder: Folder, path: str, other_path: str | None, mention: str, sizes: tuple[int, ...]) -> File:
     file = folder.find(path)
+    if file is None and other_path is not None:
+        file = folder.find(other_path)
     if file is None:
-        raise LatentsError(f"{mention}, which is missing. Restore the file, or copy the folder again.")
+        raise MissingShard(f"{mention}, which is missing. Restore the file, or copy the folder again.")
     if sizes and file.size not in sizes:
         refuse_lfs_pointer(file)
         raise LatentsError(

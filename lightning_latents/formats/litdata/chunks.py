@@ -91,4 +91,4 @@ def _whole_file(index: Index, name: str, sizes: tuple[int, ...]) -> File:
     inflated = index.find_inflated(inflated_name)
     if inflated and (inflated.size in sizes or not index.find(name)):
         return index.file(inflated_name, *sizes)
-    return index.file(name, rough_size=max(sizes))
+    return index.file(name, rough_size=max(sizes), or_else=inflated_name)

@@ -5,7 +5,6 @@ import json
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -16,13 +15,14 @@ from lightning_latents.config import Source
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.base import Checksum, FileSeries, Table, origin_of, sample_files, spread
 from lightning_latents.formats.checksums import shard_checksums
-from lightning_latents.formats.indexed.compression import CODECS, inflate_file
+from lightning_latents.formats.indexed.compression import CODECS
 from lightning_latents.formats.indexed.index import LARGEST_SHARD, Index, refuse_other_format, refuse_repeats
 from lightning_latents.formats.indexed.parts import dataset_label, read_indexes
 from lightning_latents.formats.indexed.rows import Column, RowTable
 from lightning_latents.formats.indexed.shards import damaged, header_size, order_of_names
 from lightning_latents.formats.mds.encodings import column_of
-from lightning_latents.storage.cache.cache import Cache, DerivedFile
+from lightning_latents.formats.mds.inflated import InflatedShard
+from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.files.base import File
 from lightning_latents.storage.files.location import Location
 
@@ -186,7 +186,11 @@ def _open_shard(index: Index, entry: Any, cache: Cache, place: tuple[int, int]) 
             "Write the dataset with one of those."
         )
     origin = index.file(index.get(packed, "basename", str), packed_size)
-    file = DerivedFile(origin, cache, f"{codec}:{size}", partial(inflate_file, codec=codec, size=size), size, place)
+    copy = None
+    if not index.folder.can_list():
+        copy = index.file(name, size)
+        copy.expect(_checksum(raw))
+    file = InflatedShard(origin, copy, cache, codec, size, place)
     return _Shard(file, rows, _checksum(packed), summary)
 
 
