@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lightning_latents.storage.cache.owners import HEARTBEAT_SECONDS, LEASES, SCHEDULE, Owner
+from lightning_latents.storage.cache.owners import HEARTBEAT_SECONDS, LEASES, RECALLS, SCHEDULE, Owner
 from lightning_latents.storage.files.atomic import atomic_write
 from lightning_latents.storage.memory.maps import MemoryMap
 
@@ -96,9 +96,11 @@ class Leases:
                 lease.release()
 
     def ask_others_to_recall(self, names: Iterable[str]) -> None:
-        """They look at their next heartbeat."""
-        with suppress(OSError):
-            (self._work / "recalled").write_text("\n".join(names))
+        """They look at their next heartbeat, if this process is still an owner then."""
+        with suppress(OSError), self.at_work() as owner:
+            partial = owner.path(uuid.uuid4().hex, RECALLS)
+            with atomic_write(owner.path(RECALLS), partial, sync=False) as stream:
+                stream.write("\n".join(names).encode())
 
     @contextmanager
     def at_work(self) -> Iterator[Owner]:
@@ -161,9 +163,10 @@ class Leases:
             owner.close()
 
     def _answer_recalls(self, now: float) -> None:
-        with (self._work / "recalled").open() as stream:
-            if now - os.fstat(stream.fileno()).st_mtime < RECALL_SECONDS:
-                self.recall(stream.read().split())
+        for path in self._work.glob(f"*.{RECALLS}"):
+            with suppress(OSError), path.open() as stream:  # its owner may have just left
+                if now - os.fstat(stream.fileno()).st_mtime < RECALL_SECONDS:
+                    self.recall(stream.read().split())
 
 
 def _mark(owner: Owner, names: list[str]) -> None:

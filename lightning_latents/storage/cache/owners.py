@@ -5,6 +5,7 @@ containers. All that it leaves in the folder's `.work` starts with that name:
 
     <owner>.alive                           locked by the process, and touched twice a second
     <owner>.leases/<file>                   one for each file that it has leased
+    <owner>.recalls                         the files whose leases it last asked the others to give up
     <owner>.<random>.schedule               when one of its loaders needs which files
     <owner>.<random>.<file>.<size>.partial  a file that it is writing, and the room reserved for it
 
@@ -29,6 +30,7 @@ from lightning_latents.errors import LatentsError
 
 ALIVE = "alive"
 LEASES = "leases"
+RECALLS = "recalls"
 SCHEDULE = "schedule"
 PARTIAL = "partial"
 
@@ -141,6 +143,7 @@ class Owner:
     def close(self) -> None:
         self._open.release()
         _remove(self.path(LEASES))
+        _remove(self.path(RECALLS))
         _remove(self.path(ALIVE))
         os.close(self._descriptor)
 
@@ -155,7 +158,7 @@ def living_peers(work: Path, own: Owner | None) -> list[Peer]:
     paths: dict[str, list[Path]] = {}
     with suppress(FileNotFoundError):
         for file in os.listdir(work):
-            if file.rpartition(".")[2] in (ALIVE, LEASES, SCHEDULE, PARTIAL):
+            if file.rpartition(".")[2] in (ALIVE, LEASES, RECALLS, SCHEDULE, PARTIAL):
                 paths.setdefault(file.partition(".")[0], []).append(work / file)
     now = own.now() if own else time.time()
     peers = []

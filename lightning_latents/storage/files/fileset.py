@@ -49,6 +49,8 @@ class _Mapped:
         self.checked: set[int] = set()  # the files that were found unchanged since `checked_since`
         self.checked_since = 0.0
         # A dataset has no `close`. Without this, one that is dropped would keep its leases until they are recalled.
+        # No policy rests on when it runs, or whether: all of these leases can be recalled, so they hold no room that
+        # anyone needs. It only lets the heartbeat thread end, and spares an evictor the wait for a recall.
         weakref.finalize(self, _release, self.leases.values()).atexit = False
 
     def add(self, files: Ints, maps: list[Map], leases: dict[int, Lease]) -> list[Lease]:
