@@ -19,6 +19,8 @@ from lightning_latents.storage.remote.ranges import read_sample
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from lightning_latents.formats.chosen import ChosenFiles
+
 Layout = Literal["stacked", "samples"]
 
 _SAMPLED_FILES = 4
@@ -208,6 +210,9 @@ class Table(ABC):
     def checksums(self, rows: Ints) -> Iterable[Checksum]:
         """Each stored checksum that covers any of these rows, which ascend. Many formats store none."""
         return ()
+
+    def remember(self, files: "ChosenFiles") -> None:  # noqa: B027
+        """Leave a note for one of the registry's `REOPENERS`, where choosing the files again would be slow."""
 
     def file_sets(self) -> Sequence[FileSet]:
         """Every file set that `locate` reads. A table built on others lists theirs."""

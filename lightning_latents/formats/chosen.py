@@ -10,7 +10,7 @@ from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.arrays import magics
 from lightning_latents.formats.arrays.blobs import refuse_lfs_pointer
 from lightning_latents.formats.names import format_of, is_series, refuse_mixed_splits, split_name
-from lightning_latents.formats.registry import ARRAY_FORMATS, FILE_FORMATS, FORMATS
+from lightning_latents.formats.registry import ARRAY_FORMATS, FILE_FORMATS, FORMATS, PATH_EXTENSIONS
 from lightning_latents.formats.samples.listing import Walk
 from lightning_latents.formats.samples.naming import in_natural_order
 from lightning_latents.formats.saves import check_indexes, check_shard_counts, without_hugging_face_caches
@@ -20,7 +20,7 @@ _REWRITE = "Save the rows with LatentWriter."
 _ADVICE_BY_EXTENSION = {
     **dict.fromkeys(["pkl", "pickle", "joblib"], f"Whole pickles are not read, since they can run code. {_REWRITE}"),
     **dict.fromkeys(["h5", "hdf5", "mdb", "zarr", "tfrecord"], f"That format is not read. {_REWRITE}"),
-    **dict.fromkeys(["csv", "tsv", "jsonl", "ndjson"], "Give the table's file, or a glob of its files."),
+    **dict.fromkeys(PATH_EXTENSIONS, "Give the table's file, or a glob of its files."),
 }
 _MAGIC_BYTES = 64
 

@@ -6,9 +6,8 @@ from lightning_latents.config import Source
 from lightning_latents.errors import LatentsError, suggest, warn
 from lightning_latents.formats.base import Table
 from lightning_latents.formats.chosen import ChosenFiles, choose_files
-from lightning_latents.formats.registry import FILE_FORMATS, FORMATS, PATH_FORMATS, load
-from lightning_latents.formats.samples.folder import FolderTable
-from lightning_latents.formats.samples.listing import Walk, remember_listing, remembered_listing, walk
+from lightning_latents.formats.registry import FILE_FORMATS, FORMATS, PATH_FORMATS, REOPENERS, load
+from lightning_latents.formats.samples.listing import Walk, walk
 from lightning_latents.formats.strays import doubt_files
 from lightning_latents.storage.files.links import refuse_broken_folder_links
 from lightning_latents.storage.files.location import Location, find_location
@@ -74,14 +73,8 @@ def _open_quietly(source: Source) -> Table:
 
 
 def _open_remembered(location: Location, source: Source) -> Table | None:
-    """A folder with a file per row, if it has not changed since it was last opened."""
-    remembered = remembered_listing(location, source) if source.block_size is None else None
-    if remembered is None:
-        return None
-    listing, doubts = remembered
-    table = FolderTable(location.folder.label, listing, source)
-    table.layout_doubt, table.files_doubt = doubts
-    return table
+    tables = (load(reopener)(location, source) for reopener in REOPENERS)
+    return next(filter(None, tables), None)
 
 
 def _open_anew(location: Location, source: Source) -> Table:
@@ -115,7 +108,5 @@ def _open_files(files: ChosenFiles) -> Table:
     table: Table = load(entry.opener)(files)
     if not files.are_listed:
         table.files_doubt = doubt_files(files, table)
-    if isinstance(table, FolderTable):
-        doubts = (table.layout_doubt, table.files_doubt)
-        remember_listing(files.location, files.source, files.found, table.listing, doubts)
+    table.remember(files)
     return table

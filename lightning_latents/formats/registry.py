@@ -6,7 +6,7 @@ since some take pyarrow or torch with them. That also lets every format import t
 
 import pkgutil
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -40,6 +40,9 @@ class ArrayFormat(FileFormat):
     _: KW_ONLY
     layouts: tuple[Layout, ...] = ("stacked", "samples")
     has_one_header: bool = False  # a file's first bytes say where all of its arrays lie
+    has_scattered_headers: bool = False  # each array has its own, so listing them takes many small reads
+    # Blob -> a function from an array's name to its `Comparison`. Without it, a zip's CRCs are compared all at once.
+    array_checksums: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,14 @@ class PathFormat(Format):
     finder: str  # Location -> the name of the format that lies there, or None. Formats can share a finder.
     guard: str | None = None  # (Location, all of its files) -> None. It refuses the parent folder of datasets.
     keyed_opener: str | None = None  # (Location, a join's key or None) -> Table, where the key changes how it is read
+    extensions: tuple[str, ...] = ()  # of files that are in this format only where the path names them
 
 
 _ARRAYS = "arrays.opener:open_arrays"
 _TEXT = PathFormat("tables.opener:open_text", "tables.opener:find_text", keyed_opener="tables.opener:open_keyed_text")
+
+# (Location, Source) -> the table that `Table.remember` left a note of, or None. They are asked before any format.
+REOPENERS = ("samples.folder:reopen",)
 
 # The keys are the values of `Source(format=)` and of `Table.format`. Finders are asked in this order.
 FORMATS: dict[str, FileFormat | PathFormat] = {
@@ -61,7 +68,14 @@ FORMATS: dict[str, FileFormat | PathFormat] = {
     "mds": PathFormat("mds:open_mds", "indexed:indexed_format", "indexed:refuse_parent"),
     "litdata": PathFormat("litdata:open_litdata", "indexed:indexed_format", "indexed:refuse_parent", has_blocks=True),
     "npy": ArrayFormat(_ARRAYS, ("npy",), "arrays.npy:read_arrays", magic=b"\x93NUMPY", has_one_header=True),
-    "npz": ArrayFormat(_ARRAYS, ("npz",), "arrays.npz:read_arrays", is_zip=True),
+    "npz": ArrayFormat(
+        _ARRAYS,
+        ("npz",),
+        "arrays.npz:read_arrays",
+        is_zip=True,
+        has_scattered_headers=True,
+        array_checksums="arrays.npz:array_checksums",
+    ),
     "safetensors": ArrayFormat(_ARRAYS, ("safetensors", "sft"), "arrays.safetensors:read_arrays", has_one_header=True),
     "pt": ArrayFormat(_ARRAYS, ("pt", "pth"), "arrays.torch_files:read_arrays", is_zip=True),
     "zip": FileFormat("arrays.opener:open_zips", ("zip",), layouts=("stacked", "samples"), is_zip=True),
@@ -69,13 +83,14 @@ FORMATS: dict[str, FileFormat | PathFormat] = {
     "parquet": FileFormat("tables.opener:open_columnar", ("parquet", "pq"), magic=b"PAR1"),
     "arrow": FileFormat("tables.opener:open_columnar", ("arrow", "feather"), magic=b"ARROW1"),
     "tokens": FileFormat("tokens.open:open_tokens", ("bin",), has_blocks=True),
-    "csv": _TEXT,
-    "jsonl": _TEXT,
+    "csv": replace(_TEXT, extensions=("csv", "tsv")),
+    "jsonl": replace(_TEXT, extensions=("jsonl", "ndjson")),
 }
 
 FILE_FORMATS = {name: entry for name, entry in FORMATS.items() if isinstance(entry, FileFormat)}
 PATH_FORMATS = {name: entry for name, entry in FORMATS.items() if isinstance(entry, PathFormat)}
 ARRAY_FORMATS = {name: entry for name, entry in FORMATS.items() if isinstance(entry, ArrayFormat)}
+PATH_EXTENSIONS = {extension: name for name, entry in PATH_FORMATS.items() for extension in entry.extensions}
 ZIP_FORMATS = {name for name, entry in FILE_FORMATS.items() if entry.is_zip}
 
 

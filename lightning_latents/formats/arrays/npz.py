@@ -1,12 +1,13 @@
 """NumPy's `.npz` files: a zip of `.npy` members."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.arrays import npy
 from lightning_latents.formats.arrays.blobs import Blob
 from lightning_latents.formats.arrays.magics import refuse_other_format
-from lightning_latents.formats.arrays.stored import LazyArrays, StoredArray
+from lightning_latents.formats.arrays.stored import Comparison, LazyArrays, StoredArray
 from lightning_latents.formats.arrays.zips import Archive
 from lightning_latents.formats.names import is_hidden_member, split_name
 
@@ -21,6 +22,12 @@ def read_arrays(blob: Blob, allow_pickle: bool) -> Mapping[str, StoredArray]:
         return array
 
     return LazyArrays(members, describe)
+
+
+def array_checksums(blob: Blob) -> Callable[[str], Comparison]:
+    archive = Archive(blob)
+    members = array_members(archive)
+    return lambda name: (members[name], partial(archive.compare_crc, members[name]))
 
 
 def array_members(archive: Archive) -> dict[str, str]:

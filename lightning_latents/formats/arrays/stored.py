@@ -10,6 +10,8 @@ from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.formats.arrays.blobs import Blob, Memory
 from lightning_latents.formats.base import StoredField
 
+Comparison = tuple[str, Callable[[], None]]  # what a checksum covers, and the function that compares it
+
 # Values that are not numbers, by the name that stands in for their dtype.
 ENCODED = {
     "text": StoredField("text"),

@@ -18,9 +18,10 @@ from lightning_latents.formats.arrays import zips
 from lightning_latents.formats.arrays.blobs import MOST_FIELDS
 from lightning_latents.formats.arrays.stored import StoredArray, field_of
 from lightning_latents.formats.base import Cells, Checksum, FileSeries, StoredField, Table, spread
+from lightning_latents.formats.chosen import ChosenFiles
 from lightning_latents.formats.names import format_of_extension, last_part
 from lightning_latents.formats.samples.index import FROM_NAMES, Index
-from lightning_latents.formats.samples.listing import PATH_COLUMN
+from lightning_latents.formats.samples.listing import PATH_COLUMN, remember_listing, remembered_listing
 from lightning_latents.formats.samples.loose import warn_of_loose_files
 from lightning_latents.formats.samples.row_files import Home, open_file, read_rows
 from lightning_latents.formats.samples.values import (
@@ -33,6 +34,7 @@ from lightning_latents.formats.samples.values import (
 )
 from lightning_latents.storage.files.base import File
 from lightning_latents.storage.files.fileset import FileSet
+from lightning_latents.storage.files.location import Location
 from lightning_latents.storage.memory.maps import Map
 
 if TYPE_CHECKING:
@@ -77,6 +79,10 @@ class FolderTable(Table):
         if source.fields is None:
             loose = [name for name, home in self._homes.items() if home.role in self._loose_roles]
             warn_of_loose_files(self.label, fields, list(filter(self._is_in_all_rows, loose)))
+
+    def remember(self, files: ChosenFiles) -> None:
+        doubts = (self.layout_doubt, self.files_doubt)
+        remember_listing(files.location, files.source, files.found, self.listing, doubts)
 
     def locate(self, rows: Ints, names: Sequence[str]) -> dict[str, Cells]:
         cells = {name: self.listing.held_cells(name, rows) for name in names if name not in self._homes}
@@ -208,6 +214,17 @@ def _check_probes(probes: _Probes, must_agree: bool) -> None:
                 f"{path} holds {examples(values)}, but {first} holds {examples(probes[first])}. Choose the files "
                 "with a glob, or the values that all have with fields=."
             )
+
+
+def reopen(location: Location, source: Source) -> FolderTable | None:
+    """A folder with a file per row, if it has not changed since it was last opened."""
+    remembered = remembered_listing(location, source) if source.block_size is None else None
+    if remembered is None:
+        return None
+    listing, doubts = remembered
+    table = FolderTable(location.folder.label, listing, source)
+    table.layout_doubt, table.files_doubt = doubts
+    return table
 
 
 class _ListingFile(File):

@@ -7,10 +7,11 @@ from functools import cached_property, partial
 from typing import BinaryIO
 
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.arrays import npz, zips
+from lightning_latents.formats.arrays import zips
 from lightning_latents.formats.arrays.blobs import Blob, Buffered, outermost
 from lightning_latents.formats.arrays.readers import Reader, reader_for
-from lightning_latents.formats.arrays.stored import StoredArray
+from lightning_latents.formats.arrays.stored import Comparison, StoredArray
+from lightning_latents.formats.registry import ARRAY_FORMATS, load
 from lightning_latents.formats.samples import tars
 from lightning_latents.formats.samples.index import (
     CONVERTED,
@@ -35,8 +36,6 @@ from lightning_latents.storage.files.location import natural_key
 
 # A request to an object store costs as much as this many bytes.
 _REMOTE_READ = 4 * 2**20
-
-Comparison = tuple[str, Callable[[], None]]  # what a checksum covers, and the function that compares it
 
 
 class Contents(ABC):
@@ -65,10 +64,10 @@ class Contents(ABC):
 
 def read_contents(format: str, allow_pickle: bool, file: File) -> Contents:
     blob = Buffered(file, _REMOTE_READ) if file.is_remote else Buffered(file)
-    if format in ("tar", "zip"):
+    if format not in ARRAY_FORMATS:
         return _FilesAsRows(format, allow_pickle, blob)
-    # Only a `.npz` has headers all over it, and torch maps a file only if it is given the file itself.
-    return _ArraysAsRows(format, allow_pickle, blob if format == "npz" else file)
+    # A reader that needs no buffer gets the file itself, since a library may be able to map only that.
+    return _ArraysAsRows(format, allow_pickle, blob if ARRAY_FORMATS[format].has_scattered_headers else file)
 
 
 def write_index(format: str, allow_pickle: bool, file: File, stream: BinaryIO) -> None:
@@ -120,33 +119,31 @@ class _ArraysAsRows(Contents):
     """A lone file of arrays. Each is a row, and its name is the key."""
 
     def __init__(self, format: str, allow_pickle: bool, blob: Blob) -> None:
-        self._format = format
+        self._format = ARRAY_FORMATS[format]
         self._blob = blob
         self._arrays = reader_for(format, allow_pickle)(blob)
         self._names = sorted(self._arrays, key=lambda name: natural_key(as_key(name)))
         self.keys = list(map(as_key, self._names))
         self.array_fields = {""}
-        self.has_checksums = format == "npz" or (format == "pt" and zips.has_crcs(blob))
+        self.has_checksums = bool(self._format.array_checksums) or (self._format.is_zip and zips.has_crcs(blob))
 
     def values(self) -> Iterator[tuple[int, str, StoredArray]]:
         for row, name in enumerate(self._names):
             yield row, "", self._arrays[name]
 
     def row_checksums(self, row: int) -> Iterator[Comparison]:
-        if self._format == "npz":
-            archive, members = self._zip
-            member = members[self._names[row]]
-            yield member, partial(archive.compare_crc, member)
+        if self._checksum_of is not None:
+            yield self._checksum_of(self._names[row])
 
     def shared_checksums(self) -> Iterator[Comparison]:
-        """Tensors can share a record, so a `.pt` file is checked as a whole."""
-        if self._format == "pt":
+        """A zip whose arrays can share a member is checked as a whole."""
+        if self._format.is_zip and not self._format.array_checksums:
             yield "", partial(zips.compare_crcs, self._blob)
 
     @cached_property
-    def _zip(self) -> tuple[zips.Archive, dict[str, str]]:
-        archive = zips.Archive(self._blob)
-        return archive, npz.array_members(archive)
+    def _checksum_of(self) -> Callable[[str], Comparison] | None:
+        function = self._format.array_checksums
+        return None if function is None else load(function)(self._blob)
 
 
 class _FilesAsRows(Contents):

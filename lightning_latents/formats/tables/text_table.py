@@ -12,11 +12,13 @@ from lightning_latents.arrays import Ints
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.base import Cells, FileSeries, StoredField, Table, sample_files
 from lightning_latents.formats.derived import ColumnWriter, derive
+from lightning_latents.formats.registry import PATH_FORMATS
 from lightning_latents.formats.tables.pandas_index import is_unnamed_index, leading_index_columns
 from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.files.base import File
 
-_FORMATS = {"csv": "csv", "tsv": "csv", "txt": "csv", "jsonl": "jsonl", "ndjson": "jsonl"}
+_FORMATS = {extension: format for format in ("csv", "jsonl") for extension in PATH_FORMATS[format].extensions}
+_FORMATS["txt"] = "csv"  # not in the registry, since such files in a folder are seldom a table
 _VERSION = 3  # of the cached columns, and of the rules that parse them
 _NUMBER = re.compile(r"[+-]?([0-9][0-9.,]*(e[+-]?[0-9]+)?|nan|inf)", re.IGNORECASE)
 
