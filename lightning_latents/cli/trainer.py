@@ -18,6 +18,8 @@ _CHECKS: dict[str, Callable[[Any], object]] = {"shuffle": as_shuffle, **dict.fro
 
 
 class _CLI(LightningCLI):
+    """Lightning's command line, with our data module as the default."""
+
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.set_defaults({"data": {"class_path": _OUR_DATA}})
 

@@ -25,6 +25,8 @@ def digits() -> tuple[torch.Tensor, torch.Tensor]:
 
 
 class Autoencoder(LightningModule):
+    """A small network that turns the demo's 8 x 8 digits into latents, and back."""
+
     def __init__(self) -> None:
         super().__init__()
         self.encoder = nn.Sequential(nn.Flatten(), nn.Linear(64, 256), nn.SiLU(), nn.Linear(256, 2 * CHANNELS))

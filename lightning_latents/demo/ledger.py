@@ -50,6 +50,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Count:
+    """How many rows a run received, repeated and lost, and how many of its steps were undone."""
+
     received: int
     repeated: int
     lost: int

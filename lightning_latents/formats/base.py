@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from lightning_latents.formats.chosen import ChosenFiles
 
-Layout = Literal["stacked", "samples"]
+FileLayout = Literal["stacked", "samples"]
 
 _SAMPLED_FILES = 4
 _SAMPLES_PER_FILE = 4
@@ -137,7 +137,7 @@ class Table(ABC):
     shard_rows: Ints  # the row count of each shard, in order; a shard may be empty
     files: FileSet
     provenance: Mapping[str, Any] | None = None
-    layout: Layout | None = None  # None where the format has no choice
+    layout: FileLayout | None = None  # None where the format has no choice
     layout_doubt: str | None = None  # a warning that the layout is a guess
     files_doubt: str | None = None  # a warning that the files may not be the data
     is_parsed_whole = False  # opening reads every value, so a pass over a column costs less than opening did

@@ -27,7 +27,7 @@ from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.files.base import File
 from lightning_latents.storage.files.fileset import FileSet
 from lightning_latents.storage.memory.spans import Spans
-from lightning_latents.storage.progress import Task
+from lightning_latents.storage.progress import CacheWrite
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -92,7 +92,7 @@ def write_columns(fill: Callable[[ColumnWriter], None], stream: BinaryIO) -> Non
 
 
 def derive(
-    cache: Cache, kind: str, key: str, fill: Callable[[ColumnWriter], None], task: Task | None = None
+    cache: Cache, kind: str, key: str, fill: Callable[[ColumnWriter], None], task: CacheWrite | None = None
 ) -> "ColumnFile":
     """The derived file for `key`, which must cover all that its content depends on. One process a node calls `fill`."""
     # The prefix keeps it apart from what the releases before this layout left under the same key.

@@ -10,7 +10,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache
 from typing import Any
 
-from lightning_latents.formats.base import Layout
+from lightning_latents.formats.base import FileLayout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,7 @@ class FileFormat(Format):
     opener: str  # ChosenFiles -> Table
     extensions: tuple[str, ...]
     _: KW_ONLY
-    layouts: tuple[Layout, ...] = ("stacked",)
+    layouts: tuple[FileLayout, ...] = ("stacked",)
     magic: bytes | None = None  # the first bytes, by which a file with another extension is known
     is_zip: bool = False  # a file is a zip archive, which can hold a CRC for each member
 
@@ -38,7 +38,7 @@ class ArrayFormat(FileFormat):
 
     reader: str  # (Blob, allow_pickle) -> the file's `StoredArray`s by name; a lone one that it does not name is ""
     _: KW_ONLY
-    layouts: tuple[Layout, ...] = ("stacked", "samples")
+    layouts: tuple[FileLayout, ...] = ("stacked", "samples")
     has_one_header: bool = False  # a file's first bytes say where all of its arrays lie
     has_scattered_headers: bool = False  # each array has its own, so listing them takes many small reads
     # Blob -> a function from an array's name to its `Comparison`. Without it, a zip's CRCs are compared all at once.

@@ -5,6 +5,8 @@ import sys
 
 
 class _UnlessConfigured(logging.Handler):
+    """A handler that prints to stderr for as long as the program has set up no logging of its own."""
+
     def emit(self, record: logging.LogRecord) -> None:
         if len(logger.handlers) == 1 and not logging.root.handlers:
             print(self.format(record), file=sys.stderr)

@@ -38,6 +38,8 @@ class Selection(ABC):
 
 
 class AllRows(Selection):
+    """The selection of a source that leaves out no row."""
+
     def __init__(self, count: int) -> None:
         self.count = count
 
@@ -46,6 +48,8 @@ class AllRows(Selection):
 
 
 class ListedRows(Selection):
+    """A selection that holds the numbers of its rows, in ascending order."""
+
     def __init__(self, sorted_rows: Ints) -> None:
         self.count = len(sorted_rows)
         self._rows = sorted_rows

@@ -78,7 +78,7 @@ def _write(text: str) -> None:
 
 
 @dataclass(frozen=True)
-class Task:
+class CacheWrite:
     """A file that is being written to the cache."""
 
     label: str
@@ -102,7 +102,7 @@ class Task:
 class ProgressWriter(io.BufferedWriter):
     """A new file that shows how far it has come."""
 
-    def __init__(self, path: Path, task: Task | None) -> None:
+    def __init__(self, path: Path, task: CacheWrite | None) -> None:
         self._task = task if task and can_show_bars() else None
         self._bar: Bar | None = None
         self._started = time.monotonic()

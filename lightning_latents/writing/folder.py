@@ -38,7 +38,7 @@ _PROGRESS = ".latents-progress"
 
 
 @dataclass(frozen=True)
-class Progress:
+class StoredShards:
     """What is stored so far. The shards are in order, and there may be gaps between them."""
 
     fields: Fields | None = None
@@ -49,12 +49,12 @@ class Progress:
         stops = [*(shard.first_row for shard in self.shards), rows]
         return [range(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
 
-    def before_first_gap(self) -> "Progress":
+    def before_first_gap(self) -> "StoredShards":
         gaps = self.missing(0)
         if not gaps:
             return self
         shards = tuple(shard for shard in self.shards if shard.first_row < gaps[0].start)
-        return Progress(self.fields if shards else None, shards)
+        return StoredShards(self.fields if shards else None, shards)
 
 
 class OutputFolder:
@@ -88,7 +88,7 @@ class OutputFolder:
             self.release()
         return stored
 
-    def begin(self, *, rows: int | None, overwrite: bool, resume: bool) -> Progress:
+    def begin(self, *, rows: int | None, overwrite: bool, resume: bool) -> StoredShards:
         """Take the folder. With no `rows` it is written from start to end, so shards beyond a gap are of no use."""
         with reporting(self.path):
             self._check_free(rows, overwrite)  # before the lock too: a folder that is refused stays untouched
@@ -97,7 +97,7 @@ class OutputFolder:
             try:
                 self._check_free(rows, overwrite)
                 is_resumed = resume and not overwrite and (self.path / UNFINISHED).exists()
-                progress = self.progress() if is_resumed else Progress()
+                progress = self.progress() if is_resumed else StoredShards()
                 if rows is None:
                     progress = progress.before_first_gap()
                 self._remove_all_but({shard.file for shard in progress.shards})
@@ -126,7 +126,7 @@ class OutputFolder:
         with reporting(self.path):
             self._put(self._progress / f"{shard.file}.json", [json.dumps(record).encode()], sync=False)
 
-    def progress(self) -> Progress:
+    def progress(self) -> StoredShards:
         first: Fields | None = None
         shards: list[Shard] = []
         with reporting(self.path):
@@ -139,7 +139,7 @@ class OutputFolder:
                         "writers ran at once. Set overwrite=True to start afresh."
                     )
                 shards.append(shard)
-        return Progress(first, tuple(shards))
+        return StoredShards(first, tuple(shards))
 
     def finish(self, rows: int) -> None:
         progress = self.progress()

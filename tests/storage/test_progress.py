@@ -97,7 +97,10 @@ def test_a_log_file_gets_no_bar(tmp_path, capfd):
 
 
 def test_a_files_name_cannot_send_control_codes(tmp_path):
-    with terminal() as lines, progress.ProgressWriter(tmp_path / "new", progress.Task("a/\x1b[2J\n猫[red]")) as stream:
+    with (
+        terminal() as lines,
+        progress.ProgressWriter(tmp_path / "new", progress.CacheWrite("a/\x1b[2J\n猫[red]")) as stream,
+    ):
         stream.write(b"x")
     assert lines == ["", rf"Caching {bar(0)} 0 MB '\x1b[2J\n\u732b[red]'", ""]
 
@@ -105,7 +108,7 @@ def test_a_files_name_cannot_send_control_codes(tmp_path):
 def test_a_terminal_that_has_gone_does_not_end_the_run(tmp_path):
     screen, device = os.openpty()
     with open(device, "w") as stream, redirect_stderr(stream):
-        writer = progress.ProgressWriter(tmp_path / "new", progress.Task("shard", 1))
+        writer = progress.ProgressWriter(tmp_path / "new", progress.CacheWrite("shard", 1))
         os.close(screen)
         with writer:
             writer.write(b"x")

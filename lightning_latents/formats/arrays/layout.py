@@ -18,7 +18,7 @@ from lightning_latents.formats.arrays.blobs import MOST_FIELDS, Buffered
 from lightning_latents.formats.arrays.hints import FEW, Arrays, are_alike, common_length
 from lightning_latents.formats.arrays.mappable import read_arrays
 from lightning_latents.formats.arrays.series import arrange
-from lightning_latents.formats.base import Layout, spread
+from lightning_latents.formats.base import FileLayout, spread
 from lightning_latents.formats.chosen import ChosenFiles
 from lightning_latents.formats.names import last_part, pattern_of, refuse_mixed_splits, split_name
 from lightning_latents.formats.samples.naming import has_prefixes
@@ -49,7 +49,7 @@ class Readings:
     probes: Sequence[Arrays]  # the arrays of some of the shards that the stacked layout would have
     shard_count: int  # 0 if the names form no shards. Each probe is then one file.
 
-    def doubt(self, chosen: Layout, wanted: Collection[str]) -> str | None:
+    def doubt(self, chosen: FileLayout, wanted: Collection[str]) -> str | None:
         """A warning, unless the files or the `wanted` fields rule out the other layout."""
         readings = self
         if any(name in self.probes[0] for name in wanted):
@@ -83,7 +83,7 @@ class Readings:
             sentences.append(HOW_NAMES_COMBINE)
         return " ".join(sentences)
 
-    def _fits_both(self, chosen: Layout) -> bool:
+    def _fits_both(self, chosen: FileLayout) -> bool:
         first = self.probes[0]
         if chosen == "samples" and self._has_twin_folders():
             return True
@@ -134,7 +134,7 @@ class Readings:
         return len(self.names)
 
 
-def choose_layout(files: ChosenFiles) -> tuple[Layout, str | None]:
+def choose_layout(files: ChosenFiles) -> tuple[FileLayout, str | None]:
     """The layout and, for "samples", the doubt. `doubt_stacked` gives the other's, once all headers have been read."""
     location = files.location
     names = files.names
@@ -175,7 +175,7 @@ def doubt_stacked(
     return Readings(location, names, shards, len(shards)).doubt("stacked", wanted)
 
 
-def _layout_of_files(readings: Readings, has_series: bool, names_pieces: bool) -> Layout:
+def _layout_of_files(readings: Readings, has_series: bool, names_pieces: bool) -> FileLayout:
     """Where "stacked" is chosen although it does not fit, opening says what disagrees."""
     names = readings.names
     probes = readings.probes
@@ -200,7 +200,7 @@ def _layout_of_files(readings: Readings, has_series: bool, names_pieces: bool) -
     return "samples"
 
 
-def _layout_of_one_shard(readings: Readings, folder_count: int) -> Layout:
+def _layout_of_one_shard(readings: Readings, folder_count: int) -> FileLayout:
     """Bare arrays with no numbers in their names are fields, as `x.npy` and `y.npy` are, or else rows."""
     count = len(readings.names)
     arrays = readings.probes[0]
@@ -259,7 +259,7 @@ def _some(items: Sequence[_Item], most: int) -> list[_Item]:
     return [items[place] for place in spread(len(items), most)]
 
 
-def _layout_of_members(format: str, location: Location, name: str, allow_pickle: bool) -> Layout:
+def _layout_of_members(format: str, location: Location, name: str, allow_pickle: bool) -> FileLayout:
     """The arrays of a lone file are fields, unless they are many or numbered, and alike."""
     file = location.folder.file(name)
     if format in ("npz", "zip"):

@@ -5,7 +5,7 @@ from lightning_latents.formats.arrays.axes import doubt_ranks, refuse_lost_axis
 from lightning_latents.formats.arrays.layout import HOW_NAMES_COMBINE, choose_layout, doubt_stacked, refuse_records
 from lightning_latents.formats.arrays.open import read_shards
 from lightning_latents.formats.arrays.stacked import StackedTable
-from lightning_latents.formats.base import Layout, Table
+from lightning_latents.formats.base import FileLayout, Table
 from lightning_latents.formats.chosen import ChosenFiles
 from lightning_latents.formats.names import pattern_of
 from lightning_latents.formats.samples.index import LABEL
@@ -34,7 +34,7 @@ def open_zips(files: ChosenFiles) -> Table:
     return _open_stacked(files)
 
 
-def _find_layout(files: ChosenFiles) -> tuple[Layout, str | None]:
+def _find_layout(files: ChosenFiles) -> tuple[FileLayout, str | None]:
     if files.source.layout is not None:
         return files.source.layout, None
     if files.source.block_size is not None:

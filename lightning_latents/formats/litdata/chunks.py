@@ -22,7 +22,7 @@ _FURTHEST_SAMPLE = 2**20
 
 
 @dataclass(frozen=True)
-class Chunk:
+class StoredChunk:
     """One chunk, as the index describes it. Its `file` reads in the plain layout, however it is stored."""
 
     file: File
@@ -48,7 +48,7 @@ class Chunk:
         yield inflate_start(stored, end) if is_compressed else stored.read(0, end)
 
 
-def open_chunks(index: Index, config: dict[str, Any], leaves: Sequence[Leaf], cache: Cache) -> list[Chunk]:
+def open_chunks(index: Index, config: dict[str, Any], leaves: Sequence[Leaf], cache: Cache) -> list[StoredChunk]:
     compression = config.get("compression")
     level = config.get("compression_level")
     if compression and not str(compression).startswith("zstd"):
@@ -81,7 +81,7 @@ def open_chunks(index: Index, config: dict[str, Any], leaves: Sequence[Leaf], ca
             packing = Packing(items, sizes, whole_file, level == "sample", in_place, leaves, digest)
             file = PackedChunk(file, cache, packing, (number, len(entries)))
         tokens = None if entry.get("dim") is None else index.count(entry, "dim")
-        chunks.append(Chunk(file, items, sizes, tokens, in_place, whole_file))
+        chunks.append(StoredChunk(file, items, sizes, tokens, in_place, whole_file))
     return chunks
 
 

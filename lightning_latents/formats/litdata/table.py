@@ -18,7 +18,7 @@ from lightning_latents.formats.indexed.parts import dataset_label, read_indexes
 from lightning_latents.formats.indexed.rows import RowTable
 from lightning_latents.formats.indexed.shards import IndexedTable, header_size, order_of_names
 from lightning_latents.formats.litdata.arrow import POINTER, can_point
-from lightning_latents.formats.litdata.chunks import Chunk, open_chunks
+from lightning_latents.formats.litdata.chunks import StoredChunk, open_chunks
 from lightning_latents.formats.litdata.layouts import POINTERS_MARK, PackedChunk
 from lightning_latents.formats.litdata.leaves import column_of, flat_dtype
 from lightning_latents.formats.litdata.schema import Leaf, leaf_names, read_leaves
@@ -32,7 +32,7 @@ class _Chunks(IndexedTable):
     """What the two tables of LitData share: how their chunks are known again."""
 
     format = "litdata"
-    _chunks: Sequence[Chunk]
+    _chunks: Sequence[StoredChunk]
 
     def sample(self) -> Iterator[bytes]:
         for number in spread(len(self._chunks), _SAMPLED_CHUNKS):
@@ -48,7 +48,7 @@ class _Chunks(IndexedTable):
 class SampleTable(_Chunks, RowTable):
     """The samples of a LitData dataset, with a field for each leaf."""
 
-    def __init__(self, label: str, chunks: Sequence[Chunk], leaves: list[Leaf]) -> None:
+    def __init__(self, label: str, chunks: Sequence[StoredChunk], leaves: list[Leaf]) -> None:
         self._chunks = chunks
         names = leaf_names(leaves, label.rstrip("/").rpartition("/")[2])
         columns = dict(zip(names, map(column_of, leaves), strict=True))
@@ -91,13 +91,13 @@ class SampleTable(_Chunks, RowTable):
         self._points[shards] = points
 
 
-class TokenTable(_Chunks):
+class TokenChunks(_Chunks):
     """The tokens of a LitData dataset, cut into blocks.
 
     As with `TokensLoader`, blocks cross documents but not chunks, and each chunk's remainder is left out.
     """
 
-    def __init__(self, label: str, chunks: Sequence[Chunk], dtype: str, block_size: int) -> None:
+    def __init__(self, label: str, chunks: Sequence[StoredChunk], dtype: str, block_size: int) -> None:
         self._chunks = chunks
         super().__init__(label, [chunk.file for chunk in chunks], [chunk.items for chunk in chunks])
         tokens = np.array([_token_count(chunk, dtype) for chunk in chunks], np.int64)
@@ -127,7 +127,7 @@ class TokenTable(_Chunks):
         self._expect(shards, ends - starts, needed, "its tokens take {:,} bytes, but should take {:,}")
 
 
-def _token_count(chunk: Chunk, dtype: str) -> int:
+def _token_count(chunk: StoredChunk, dtype: str) -> int:
     """The index has no count for a chunk whose first document is empty."""
     if chunk.tokens is None:
         return (chunk.file.size - header_size(chunk.items)) // ITEM_SIZES[dtype]
@@ -169,7 +169,7 @@ def open_litdata(location: Location, source: Source) -> Table:
             f"{label} holds a stream of tokens, and does not record the length of a row. "
             "Set block_size: for next-token training, the context length plus 1."
         )
-    return TokenTable(label, chunks, dtype, source.block_size)
+    return TokenChunks(label, chunks, dtype, source.block_size)
 
 
 def _config(index: Index) -> dict[str, Any]:

@@ -43,7 +43,7 @@ from lightning_latents.storage.files.base import File
 from lightning_latents.storage.files.fileset import FileSet
 from lightning_latents.storage.files.location import Location
 from lightning_latents.storage.memory.spans import Spans
-from lightning_latents.storage.progress import Task
+from lightning_latents.storage.progress import CacheWrite
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -270,7 +270,7 @@ def _read_indexes(format: str, shards: Sequence[File], cache: Cache, allow_pickl
     def read_index(number: int) -> Index:
         shard = shards[number]
         key = f"{VERSION} {format} {allow_pickle} {shard.identity}"
-        task = Task(shard.label, None, (number, len(shards)))
+        task = CacheWrite(shard.label, None, (number, len(shards)))
         index = Index.read(cache.entry("indexes", key, partial(write_index, format, allow_pickle, shard), task))
         shard.add_notes(index.facts["notes"])
         return index

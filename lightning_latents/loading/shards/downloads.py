@@ -40,7 +40,7 @@ class Downloads:
         self._all_fit = shards.fit()
         self._depth = max(2 * window, _DOWNLOADS * int(shards.sizes.max()))  # the bytes to fetch ahead
         self._horizon = self._depth if self._all_fit else max(self._depth, shards.room())  # the bytes to plan ahead
-        self._position = batches.start
+        self._next_batch = batches.start
         self._wake_at = batches.start + 1
         self._wake = threading.Event()
         self._is_stopped = False
@@ -52,10 +52,10 @@ class Downloads:
         self._downloaders = 0
         threading.Thread(target=self._run, name="lightning-latents-planner", daemon=True).start()
 
-    def advance(self, position: int) -> None:
-        """All batches before `position` are read."""
-        self._position = position
-        if position >= self._wake_at:
+    def advance(self, next_batch: int) -> None:
+        """All batches before `next_batch` are read."""
+        self._next_batch = next_batch
+        if next_batch >= self._wake_at:
             self._wake_at = sys.maxsize
             self._wake.set()
 
@@ -86,28 +86,28 @@ class Downloads:
         return self.has_all
 
     def _follow_plan(self) -> None:
-        schedule = Schedule(self._shards, self._plan, range(self._position, self._batches.stop))
+        schedule = Schedule(self._shards, self._plan, range(self._next_batch, self._batches.stop))
         folders = {source.cache.folder(SHARDS) for source in self._shards.sources.values()}
         with ExitStack() as stack:
             publishers = {folder: stack.enter_context(folder.leases.schedule()) for folder in folders}
             while not self._is_stopped and not self._look_for_all():
                 self._wake.clear()
-                position = self._position
-                distances = schedule.distances(position)
-                has_begun = position > self._batches.start
+                next_batch = self._next_batch
+                distances = schedule.distances(next_batch)
+                has_begun = next_batch > self._batches.start
                 self._publish(distances, publishers)
                 self._enqueue(distances, has_begun)
-                if self._look_further(schedule, distances, position):
+                if self._look_further(schedule, distances, next_batch):
                     continue
-                self._wake_at = schedule.next_departure() if has_begun else position + 1
-                if self._position < self._wake_at and not self._is_stopped:
+                self._wake_at = schedule.next_departure() if has_begun else next_batch + 1
+                if self._next_batch < self._wake_at and not self._is_stopped:
                     self._wake.wait(_LONGEST_PAUSE)  # others may make room meanwhile
                 time.sleep(_SHORTEST_PAUSE)
 
-    def _look_further(self, schedule: Schedule, distances: Distances, position: int) -> bool:
+    def _look_further(self, schedule: Schedule, distances: Distances, next_batch: int) -> bool:
         """Plan more, if that is of use. The more is planned, the less urgent the rest, so a call adds a quarter."""
         known_bytes = self._shards.sizes[[shard for _, shard in distances]].sum()
-        known_rows = schedule.rows_ahead(position)
+        known_rows = schedule.rows_ahead(next_batch)
         most_rows = _MOST_ROWS_AHEAD_TO_EVICT if known_bytes > self._depth else _MOST_ROWS_AHEAD
         if known_bytes > self._horizon or known_rows > most_rows:
             return False
@@ -116,7 +116,7 @@ class Downloads:
         is_extended = False
         while not self._is_stopped and schedule.extend():
             is_extended = True
-            if schedule.rows_ahead(position) > max(known_rows, 0) * 1.25:
+            if schedule.rows_ahead(next_batch) > max(known_rows, 0) * 1.25:
                 break
         return is_extended
 

@@ -39,8 +39,8 @@ class ShardPrefetcher:
         self._downloads: Downloads | None = None
         self._leases: dict[int, list[Lease]] = {}
         self._needed_until = np.full(len(shards.sizes), -1)  # for a leased shard, the last batch that reads it
-        self._position = batches.start  # the first batch that is not released
-        self._wake_at = sys.maxsize  # the position that `acquire` waits for
+        self._next_batch = batches.start  # the first batch that is not released
+        self._wake_at = sys.maxsize  # the `_next_batch` that `acquire` waits for
         self._changed = threading.Condition()
         self._is_stopped = False
         self._is_closed = False
@@ -105,7 +105,7 @@ class ShardPrefetcher:
         if wait:
             self._wait_for_room(shards)
         self._lease(shards, batches.start + np.minimum(visits.lasts[is_taken], count - 1))
-        self._end_leases(before=self._position)
+        self._end_leases(before=self._next_batch)
         if not self._all_fit:
             self._shards.unmap_all_but(np.flatnonzero(self._needed_until >= 0))
         return count
@@ -114,9 +114,9 @@ class ShardPrefetcher:
         """All batches up to this one are copied. Their leases end at the next `acquire`, unless it needs them again."""
         if self._downloads is None:
             return
-        self._position = batch + 1
-        self._downloads.advance(self._position)
-        if self._position >= self._wake_at:
+        self._next_batch = batch + 1
+        self._downloads.advance(self._next_batch)
+        if self._next_batch >= self._wake_at:
             with self._changed:
                 self._changed.notify_all()
 
@@ -133,13 +133,13 @@ class ShardPrefetcher:
         """Until these and the shards of the batches under way are within the budget, or no others are under way."""
         with self._changed:
             while not self._is_stopped:
-                is_other = self._needed_until >= self._position
+                is_other = self._needed_until >= self._next_batch
                 is_other[shards] = False
                 size = self._shards.sizes[is_other].sum() + self._shards.sizes[shards].sum()
                 if size <= self._budget or not is_other.any():
                     break
                 self._wake_at = int(self._needed_until[is_other].min()) + 1
-                if self._position < self._wake_at:
+                if self._next_batch < self._wake_at:
                     self._changed.wait()
             self._wake_at = sys.maxsize
 

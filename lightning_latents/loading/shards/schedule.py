@@ -21,34 +21,34 @@ class _Visit:
 class Schedule:
     """The coming visits to each shard, as far as they are planned: at most to the end of the next epoch.
 
-    A position is a batch's number in this epoch's plan, and counts on through the next one's.
+    Batches are numbered as in this epoch's plan, and on through the next one's. `next_batch` is the first unread one.
     """
 
     def __init__(self, shards: CachedShards, plan: Plan, batches: range) -> None:
         self._shards = shards
         self._steps = self._plan_in_steps(plan, batches)
         self._visits: dict[int, deque[_Visit]] = {}
-        self._planned = batches.start  # the position up to which the visits are known
+        self._planned = batches.start  # the batch up to which the visits are known
         self._batch_rows = 1
 
     def extend(self) -> bool:
         """Plan some more batches. False if there are none."""
         return next(self._steps, False)
 
-    def rows_ahead(self, position: int) -> int:
-        return (self._planned - position) * self._batch_rows
+    def rows_ahead(self, next_batch: int) -> int:
+        return (self._planned - next_batch) * self._batch_rows
 
-    def distances(self, position: int) -> list[tuple[int, int]]:
+    def distances(self, next_batch: int) -> list[tuple[int, int]]:
         """How many batches lie before each shard's next use, and the shard, nearest first."""
         for shard, visits in list(self._visits.items()):
-            while visits and visits[0].last < position:
+            while visits and visits[0].last < next_batch:
                 visits.popleft()
             if not visits:
                 del self._visits[shard]
-        return sorted((max(visits[0].first - position, 0), shard) for shard, visits in self._visits.items())
+        return sorted((max(visits[0].first - next_batch, 0), shard) for shard, visits in self._visits.items())
 
     def next_departure(self) -> int:
-        """The position at which the next shard falls behind."""
+        """The batch at which the next shard falls behind."""
         return min((visits[0].last + 1 for visits in self._visits.values()), default=self._planned)
 
     def _plan_in_steps(self, plan: Plan, batches: range) -> Iterator[bool]:

@@ -13,12 +13,12 @@ import platformdirs
 from lightning_latents.config import Source
 from lightning_latents.errors import LatentsError
 from lightning_latents.storage.cache import leftovers
-from lightning_latents.storage.cache.folder import SHARDS, CacheFolder, Content, DiskFull, file_name, open_folder
+from lightning_latents.storage.cache.folder import SHARDS, CacheFolder, CacheItem, DiskFull, file_name, open_folder
 from lightning_latents.storage.cache.shard import CachedShard
 from lightning_latents.storage.files.base import Checksum, File, LocalFile
 from lightning_latents.storage.files.versions import Outdated, again_if_outdated, same_identities
 from lightning_latents.storage.memory.maps import Map
-from lightning_latents.storage.progress import Task
+from lightning_latents.storage.progress import CacheWrite
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,9 @@ class Cache:
         _remove_old_files_once(self.path)
         return open_folder(self.path / kind)
 
-    def entry(self, kind: str, key: str, write: Callable[[BinaryIO], None], task: Task | None = None) -> LocalFile:
+    def entry(
+        self, kind: str, key: str, write: Callable[[BinaryIO], None], task: CacheWrite | None = None
+    ) -> LocalFile:
         """A file that is never evicted. If it is missing, one process of the node calls `write` and the others wait.
 
         Args:
@@ -58,9 +60,9 @@ class Cache:
             # The key may hold a file's old identity, so the content gets a name that no other opening asks for.
             return self._entry(kind, f"{key} {uuid.uuid4().hex}", write, task)
 
-    def _entry(self, kind: str, key: str, write: Callable[[BinaryIO], None], task: Task | None) -> LocalFile:
+    def _entry(self, kind: str, key: str, write: Callable[[BinaryIO], None], task: CacheWrite | None) -> LocalFile:
         size = None if task is None else task.size
-        content = Content(file_name(key), write, size or 0, is_exact=size is not None, task=task)
+        content = CacheItem(file_name(key), write, size or 0, is_exact=size is not None, task=task)
         folder = self.folder(kind)
         self._store_for_good(folder, content)
         path = folder.path / content.name
@@ -68,10 +70,10 @@ class Cache:
 
     def shard(self, key: str, label: str, write: Callable[[BinaryIO], None], size: int, is_exact: bool) -> CachedShard:
         """A file that can be evicted while it is not leased. Unless it `is_exact`, `size` is a guess."""
-        content = Content(file_name(key), write, size, is_exact, task=None)
+        content = CacheItem(file_name(key), write, size, is_exact, task=None)
         return CachedShard(self.folder(SHARDS), self.limit, content, label)
 
-    def _store_for_good(self, folder: CacheFolder, content: Content) -> None:
+    def _store_for_good(self, folder: CacheFolder, content: CacheItem) -> None:
         """On a full disk, shards make way for it: twice as many each time, since its size may be unknown."""
         wanted = max(content.size, 1)
         while True:
@@ -183,7 +185,7 @@ class DerivedFile(File):
         return self._cache.shard(identity, self.label, write, size, is_exact=self._size is not None)
 
     def _lasting_copy(self) -> LocalFile:
-        task = Task(self.label, self._size, self._place)
+        task = CacheWrite(self.label, self._size, self._place)
 
         def store() -> LocalFile:
             identity = self.identity

@@ -20,7 +20,7 @@ from lightning_latents.storage.cache.eviction import SPARE_SHARE, Stored, choose
 from lightning_latents.storage.cache.leases import RECALL_SECONDS, Leases
 from lightning_latents.storage.cache.owners import Owner, Peer, Reservation, boot_id, living_peers, node_lock
 from lightning_latents.storage.files.atomic import atomic_write
-from lightning_latents.storage.progress import Task
+from lightning_latents.storage.progress import CacheWrite
 
 SHARDS = "fetched"  # the sub-folder that evicts, and that `cache_limit` bounds
 RIGHT_NOW = -1  # as a distance in batches: a reader is waiting
@@ -51,7 +51,7 @@ def file_name(key: str) -> str:
 
 
 @dataclass(frozen=True)
-class Content:
+class CacheItem:
     """What a file of the cache is to hold. Unless it `is_exact`, `size` is a guess.
 
     `write` raises no `OSError` but the stream's, and may be called again after a failure.
@@ -61,7 +61,7 @@ class Content:
     write: Callable[[BinaryIO], None]
     size: int
     is_exact: bool
-    task: Task | None
+    task: CacheWrite | None
 
 
 class CacheFolder:
@@ -83,7 +83,7 @@ class CacheFolder:
             with suppress(OSError):
                 self._remove_torn_shards()
 
-    def stored_size(self, content: Content) -> int | None:
+    def stored_size(self, content: CacheItem) -> int | None:
         """None unless the file is there, and whole. A copy that was cut short would be blamed on the user's file."""
         path = self.path / content.name
         try:
@@ -96,7 +96,7 @@ class CacheFolder:
             return None
         return size
 
-    def store(self, content: Content, limit: int | None) -> None:
+    def store(self, content: CacheItem, limit: int | None) -> None:
         """Write the file, or wait for the process that is at it."""
         attempts = 0
         pause = 0.001
@@ -122,7 +122,7 @@ class CacheFolder:
             time.sleep(pause)
             pause = min(pause * 1.2, _LONGEST_PAUSE)
 
-    def try_to_store(self, content: Content, limit: int | None, distance: int) -> bool:
+    def try_to_store(self, content: CacheItem, limit: int | None, distance: int) -> bool:
         """Write a file that is needed in `distance` batches. False if another has, or is at it.
 
         Even after True it is missing if the cache was deleted meanwhile.
@@ -168,7 +168,7 @@ class CacheFolder:
     def disk_usage(self) -> "shutil._ntuple_diskusage":
         return shutil.disk_usage(next(folder for folder in (self.path, *self.path.parents) if os.path.exists(folder)))
 
-    def _write_unless_taken(self, owner: Owner, content: Content, limit: int | None, distance: int) -> bool:
+    def _write_unless_taken(self, owner: Owner, content: CacheItem, limit: int | None, distance: int) -> bool:
         with self._reserving, node_lock(self._work):
             # In this order, since a writer renames its file without the lock.
             peers = self._peers()
@@ -195,14 +195,14 @@ class CacheFolder:
         return True
 
     def _reserve_again(
-        self, owner: Owner, partial: Path, content: Content, size: int, limit: int | None, distance: int
+        self, owner: Owner, partial: Path, content: CacheItem, size: int, limit: int | None, distance: int
     ) -> Path:
         with self._reserving, node_lock(self._work):
             partial.unlink()
             self._make_room(size, limit, distance, self._peers())
             return owner.reserve(content.name, size)
 
-    def _write(self, content: Content, write: Callable[[BinaryIO], None], partial: Path, sync: bool) -> None:
+    def _write(self, content: CacheItem, write: Callable[[BinaryIO], None], partial: Path, sync: bool) -> None:
         path = self.path / content.name
         with atomic_write(path, partial, sync=sync, overwrite=False, task=content.task) as stream:
             write(stream)
@@ -213,7 +213,7 @@ class CacheFolder:
             if not sync:
                 leftovers.note_unsynced_write(self._work)
 
-    def _records_size(self, content: Content) -> bool:
+    def _records_size(self, content: CacheItem) -> bool:
         """For copies of users' data, which are the files that come with a progress bar."""
         return not self._evicts and not content.is_exact and content.task is not None
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from lightning_latents.errors import LatentsError
-from lightning_latents.storage.cache.folder import CacheFolder, Content, NoRoom
+from lightning_latents.storage.cache.folder import CacheFolder, CacheItem, NoRoom
 from lightning_latents.storage.cache.leases import Lease
 from lightning_latents.storage.memory.maps import Map, MemoryMap
 from lightning_latents.storage.memory.page_hints import available_memory
-from lightning_latents.storage.progress import Task
+from lightning_latents.storage.progress import CacheWrite
 
 logger = logging.getLogger("lightning_latents")
 
@@ -24,7 +24,7 @@ _warned: set[Path] = set()
 class CachedShard:
     """One file of the folder that evicts, which need not be there yet. Get it from `Cache.shard`."""
 
-    def __init__(self, folder: CacheFolder, limit: int | None, content: Content, label: str) -> None:
+    def __init__(self, folder: CacheFolder, limit: int | None, content: CacheItem, label: str) -> None:
         self.name = content.name
         self.folder = folder
         self._limit = limit
@@ -73,7 +73,7 @@ class CachedShard:
         return self._map_in_memory()
 
     def _map_stored(self) -> Map:
-        task = Task(self._label, self._content.size if self._content.is_exact else None)
+        task = CacheWrite(self._label, self._content.size if self._content.is_exact else None)
         path = self.folder.path / self.name
         for _ in range(_MOST_ATTEMPTS):
             self.folder.store(replace(self._content, task=task), self._limit)

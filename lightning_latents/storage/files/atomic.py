@@ -7,12 +7,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from lightning_latents.storage.progress import ProgressWriter, Task
+from lightning_latents.storage.progress import CacheWrite, ProgressWriter
 
 
 @contextmanager
 def atomic_write(
-    path: Path, partial: Path | None = None, *, sync: bool = True, overwrite: bool = True, task: Task | None = None
+    path: Path,
+    partial: Path | None = None,
+    *,
+    sync: bool = True,
+    overwrite: bool = True,
+    task: CacheWrite | None = None,
 ) -> Iterator[BinaryIO]:
     """A stream whose content appears at `path` whole when the block ends, or not at all.
 

@@ -22,6 +22,8 @@ _BRACE_CHOICE = re.compile(r"\{[^{}]*,[^{}]*\}")
 
 @dataclass(frozen=True)
 class Location:
+    """Where a source's path leads: a folder, the files in it that the path names, and the cache to use."""
+
     folder: Folder
     names: tuple[str, ...] | None  # a glob's in natural order, a list's as given; None for the whole folder
     cache: Cache

@@ -59,6 +59,8 @@ def probe(files: Sequence[File], offsets: Ints, sizes: Ints) -> Spans:
 
 
 class _Range(NamedTuple):
+    """The bytes of a file from `start` up to `stop`."""
+
     file: File
     start: int
     stop: int
