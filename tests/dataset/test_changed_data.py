@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import statistics
+from collections import Counter
 from dataclasses import replace
 from itertools import islice
 
@@ -333,3 +335,17 @@ def test_ranks_compare_their_data_as_closely_as_a_resume_does(tmp_path):
     for verdicts in run_ranks(check_each, 2, [pair for _, *pair in cases], group=True):
         for (expected, *_), verdict in zip(cases, verdicts, strict=True):
             assert expected in verdict and (expected == "same") == (verdict == "same")
+
+
+@pytest.mark.parametrize("extension", ["npy", "safetensors"])
+def test_the_digests_cost_no_second_read_of_every_shard(tmp_path, extension, monkeypatch):
+    for shard in range(200):
+        path = tmp_path / f"part_{shard:03}.{extension}"
+        np.save(path, shard_ids(shard)) if extension == "npy" else save_file({"id": shard_ids(shard)}, path)
+    opened = []
+    plain_open = open
+    monkeypatch.setattr("builtins.open", lambda path, *a, **k: opened.append(str(path)) or plain_open(path, *a, **k))
+    loader(Source(tmp_path, layout="stacked"))
+    times_opened = Counter(path for path in opened if path.endswith(extension))
+    assert len(times_opened) == 200
+    assert statistics.median(times_opened.values()) == 1

@@ -101,7 +101,8 @@ def read_array(blob: Blob) -> StoredArray:
 
 def read_header(blob: Blob) -> Header:
     """The header, once it is sure that the file's size agrees with it."""
-    head = blob.read(0, _FIRST_READ)
+    # A file's whole head is read, since the saved state then gets its checksum without a second read.
+    head = blob.read(0, HEAD_BYTES if isinstance(blob, File) else _FIRST_READ)
     text_start = _TEXT_STARTS.get(head[len(MAGIC) : _LENGTH_START])
     if not head.startswith(MAGIC) or text_start is None:
         magics.refuse_other_format(blob, "npy")

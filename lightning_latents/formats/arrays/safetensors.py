@@ -9,10 +9,10 @@ from lightning_latents.errors import LatentsError
 from lightning_latents.formats.arrays.blobs import Blob, check_end, is_shape, not_valid
 from lightning_latents.formats.arrays.magics import refuse_other_format
 from lightning_latents.formats.arrays.stored import StoredArray
+from lightning_latents.storage.files.base import HEAD_BYTES
 
 LARGEST_HEADER = 100_000_000  # the limit of the safetensors library
 
-_FIRST_READ = 4096
 _LENGTH_SIZE = 8
 _DTYPES = {
     "BOOL": "bool",
@@ -32,7 +32,7 @@ _Tensor = tuple[int, str, tuple[int, ...]]  # its offset in the file, its dtype 
 
 def read_arrays(blob: Blob, allow_pickle: bool) -> dict[str, StoredArray]:
     """Every tensor of a file, in the order of their names."""
-    head = blob.read(0, _FIRST_READ)
+    head = blob.read(0, HEAD_BYTES)
     length = _LENGTH_SIZE + int.from_bytes(head[:_LENGTH_SIZE], "little")
     try:
         if not head.startswith(b"{", _LENGTH_SIZE):

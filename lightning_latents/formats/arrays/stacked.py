@@ -14,7 +14,7 @@ from lightning_latents.formats.arrays.stored import ENCODED, StoredArray, field_
 from lightning_latents.formats.base import Cells, Checksum, FileSeries, Table, origin_of, sample_files
 from lightning_latents.formats.derived import ShardedColumn
 from lightning_latents.formats.registry import ZIP_FORMATS
-from lightning_latents.storage.files.base import HEAD_BYTES, File
+from lightning_latents.storage.files.base import File
 from lightning_latents.storage.files.fileset import FileSet
 
 _SLOTS_PER_SHARD = 64
@@ -69,7 +69,8 @@ class StackedTable(Table):
                 marks = map(np.ndarray.tobytes, np.stack(crcs, axis=1))
                 series.append(FileSeries(fields, files, sample_files(files), marks, "all"))
             else:
-                series.append(FileSeries(fields, files, sample_files(files), map(_head, files), "part"))
+                heads = (file.head_note() for file in files)
+                series.append(FileSeries(fields, files, sample_files(files), heads, "part"))
         return series
 
     def checksums(self, rows: Ints) -> Iterator[Checksum]:
@@ -145,8 +146,3 @@ def _files_of(shards: Sequence[Shard]) -> Iterator[File]:
 
 def _distinct(files: Iterable[File]) -> list[File]:
     return list({id(file): file for file in files}.values())
-
-
-def _head(file: File) -> bytes:
-    """Opening reads this much of every file for its header, and the first rows come with it."""
-    return file.read(0, HEAD_BYTES)

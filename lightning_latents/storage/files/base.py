@@ -50,6 +50,10 @@ class File(ABC):
     def map(self) -> Map:
         """The whole file, after downloading or inflating it if need be."""
 
+    def head_note(self) -> bytes:
+        """A checksum of the first `HEAD_BYTES`. Opening reads them for the header, and the first rows come with it."""
+        return note_of(0, self.read(0, HEAD_BYTES))
+
     def cached_shard(self) -> "CachedShard | None":
         """How it comes into the shard cache, if it `is_cached`."""
         return None
@@ -194,6 +198,9 @@ class LocalFile(File):
 
     def described_by(self, index: File) -> None:
         self._index = index
+
+    def head_note(self) -> bytes:
+        return self._notes.find(0, min(HEAD_BYTES, self.size)) or super().head_note()
 
     def take_notes(self) -> str:
         return b"".join(note_of(offset, self.read(offset, size)) for offset, size in sampled_ranges(self.size)).hex()

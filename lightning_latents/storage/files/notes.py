@@ -30,6 +30,13 @@ class Notes:
             self.packed += note
             self._bytes_left -= len(content)
 
+    def find(self, offset: int, size: int) -> bytes | None:
+        """The note of a read of just this range, if there was one."""
+        for note in _NOTE.iter_unpack(self.packed):
+            if note[:2] == (offset, size):
+                return _NOTE.pack(*note)
+        return None
+
     def hold_for(self, descriptor: int) -> bool:
         """Whether an open file has the noted bytes."""
         notes = _NOTE.iter_unpack(self.packed)
