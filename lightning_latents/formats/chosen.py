@@ -9,7 +9,7 @@ from lightning_latents.config import Choice, Field, Source
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.arrays import magics
 from lightning_latents.formats.arrays.blobs import refuse_lfs_pointer
-from lightning_latents.formats.names import format_of, is_series, refuse_mixed_splits, split_name
+from lightning_latents.formats.names import OWN_SOURCES, format_of, is_series, refuse_mixed_splits, split_name
 from lightning_latents.formats.registry import ARRAY_FORMATS, FILE_FORMATS, FORMATS, PATH_EXTENSIONS
 from lightning_latents.formats.samples.listing import Walk
 from lightning_latents.formats.samples.naming import in_natural_order
@@ -43,7 +43,10 @@ class ChosenFiles:
     def as_shards(self) -> Sequence[str]:
         """The names, after checking that they are the shards of one split and of one whole save."""
         if self.location.names is None:
-            refuse_mixed_splits(self.location.label, self.names, "A glob that matches them all reads them as one.")
+            # Series of bare arrays would become fields of each other's rows.
+            may_be_bare = self.format in ARRAY_FORMATS
+            way_out = OWN_SOURCES if may_be_bare else "A glob that matches them all reads them as one."
+            refuse_mixed_splits(self.location.label, self.names, way_out)
             check_indexes(self.location, self.names, self.found.names)
         if not self.are_listed:
             check_shard_counts(self.location, self.names)

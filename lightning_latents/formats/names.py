@@ -8,6 +8,9 @@ from lightning_latents.formats.registry import FILE_FORMATS
 from lightning_latents.storage.files.base import is_hidden
 
 NUMBER = re.compile(r"([0-9]+)")
+OWN_SOURCES = (
+    "To train on the rows of all, give each set as a source of its own, and their fields the same names with fields=."
+)
 
 _FORMATS = {extension: format for format, entry in FILE_FORMATS.items() for extension in entry.extensions}
 _SPLIT = re.compile(r"(?<![a-z])(train|val|eval|test|dev)(?:ing|id|idation)?(?![a-z])")

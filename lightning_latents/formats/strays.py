@@ -4,6 +4,7 @@ Only a shard that is provably read twice is refused. All else is a doubt, which 
 """
 
 import os
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ from itertools import chain, pairwise
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.base import Table, sample_files
 from lightning_latents.formats.chosen import ChosenFiles
-from lightning_latents.formats.names import NUMBER, format_of, last_part, pattern_of, split_name
+from lightning_latents.formats.names import NUMBER, OWN_SOURCES, format_of, last_part, pattern_of, split_name
 from lightning_latents.formats.saves import SHARD_COUNT
 from lightning_latents.storage.files.links import find_aliases
 from lightning_latents.storage.files.location import Location
@@ -24,9 +25,19 @@ _COPY_MARK = re.compile(
     re.IGNORECASE,
 )
 _WORK_FOLDER = re.compile(r"(?<![^/])(?:_temporary|_delta_log)/")
+_RANGE = re.compile(r"([0-9]+)(?:[-_]|[-_]to[-_])([0-9]+)$")
+_PARTITION = re.compile(r"(?<![^/])[^/=]*=[^/]*/")
+# More spellings than `refuse_mixed_splits` knows, such as `trainA` and `testset`.
+_SPLIT_WORD = re.compile(
+    r"(?<![a-z])(train|trn|val|eval|test|tst|dev|h[eo]ld[-_]?out)(?:ing|id|idation)?(?:set|data|split|[a-d])?s?(?![a-z])"
+)
 _MOST_OUTSIDERS = 2
 _SECONDS_BETWEEN_SAVES = 1
 _SETTLE = "If all are data, give a list of the files as the path."
+_SETTLE_ROWS = (
+    "If all are data, give a list of the files as the path. Only what it lists is read, so it must include the rows' "
+    "other files, such as captions, and any dataset.json."
+)
 
 
 def doubt_files(files: ChosenFiles, table: Table) -> str | None:
@@ -35,8 +46,10 @@ def doubt_files(files: ChosenFiles, table: Table) -> str | None:
         return _doubt_lone_file(files)
     checks = _Checks(files.location, files.names, table)
     doubts = [checks.aliases(), checks.copies(), checks.outsiders()]
+    if files.location.names is None:
+        doubts.insert(1, checks.splits())
     if files.location.names is None and not checks.are_rows and len(table.shard_rows) > 1:
-        doubts += [_work_folders(files.location, files.found.names), checks.gaps(), checks.leftovers()]
+        doubts += [_work_folders(files.location, files.found.names), checks.ranges(), checks.gaps(), checks.leftovers()]
     return next(chain(*doubts), None)
 
 
@@ -50,6 +63,7 @@ class _Checks:
         self._table = table
         self._are_shards = len(table.shard_rows) == len(names)
         self.are_rows = table.layout == "samples" and not self._are_shards
+        self._settle = _SETTLE_ROWS if self.are_rows else _SETTLE
 
     def aliases(self) -> Iterator[str]:
         if self._location.folder.is_remote:
@@ -62,7 +76,22 @@ class _Checks:
                 self._refuse_if_read_twice(pair[0], problem)
             # Tools that save space make hard links of rows that happen to be equal.
             if is_symbolic or self._has_own_rows(pair[0]):
-                yield f"{problem}, which is read twice. Remove one of them. {_SETTLE}"
+                yield f"{problem}, which is read twice. Remove one of them. {self._settle}"
+
+    def splits(self) -> Iterator[str]:
+        """Every file is named for a split, and not all for one. Among classes, `train` is just one of many."""
+        names = dict.fromkeys(map(posixpath.dirname, self._names)) if self.are_rows else self._names
+        first_names: dict[frozenset[str], str] = {}
+        for name in names:
+            words = frozenset(_SPLIT_WORD.findall(name.lower()))
+            if not words:
+                return
+            first_names.setdefault(words, name)
+        if len(first_names) > 1:
+            yield (
+                f"{self._label} holds {examples(first_names.values())}, which look like different splits. All are "
+                f"read. Give one of them as the path, or choose with a glob. {OWN_SOURCES}"
+            )
 
     def copies(self) -> Iterator[str]:
         # The extension does not count: `a.tar` is `a.tar.gz` unpacked. A row's files do share their stem.
@@ -83,7 +112,7 @@ class _Checks:
                 continue  # A browser also numbers different files that came with one name.
             elif not (self.are_rows or self._are_shards):
                 continue  # It is a field of its own, as `logits_old` is beside `logits`.
-            yield f"{problem}, and both are read. Move the copy elsewhere. {_SETTLE}"
+            yield f"{problem}, and both are read. Move the copy elsewhere. {self._settle}"
 
     def outsiders(self) -> Iterator[str]:
         """A file or two beside one numbered series: the shards merged into one, or statistics."""
@@ -96,11 +125,31 @@ class _Checks:
         odd = [name for name, pattern in zip(self._names, patterns, strict=True) if pattern != series]
         if self._are_shards and 2 * self._rows_of(odd[0]) == self._table.rows:
             problem = f"{odd[0]!r} in {self._label} has as many rows as all the other files, so it may be them merged"
-        elif self._location.names is None and "#" in series and all(map(self._is_unrelated, odd)):
+        elif self._location.names is None and "#" in series and self._are_unrelated(odd):
             problem = f"{self._label} holds {examples(odd)} beside {length:,} files named like {series!r}"
         else:
             return
-        yield f"{problem}. All are read. Move what is not data elsewhere. {_SETTLE}"
+        yield f"{problem}. All are read. Move what is not data elsewhere. {self._settle}"
+
+    def ranges(self) -> Iterator[str]:
+        """Shards that are named for their rows, as `emb_100-200` is, must follow each other."""
+        stems = [split_name(name)[0] for name in self._names]
+        matches = list(filter(None, map(_RANGE.search, stems)))
+        if not self._are_shards or len(matches) < len(self._names):
+            return
+        rows = self._table.shard_rows.tolist()
+        excess = {count - (int(match[2]) - int(match[1])) for match, count in zip(matches, rows, strict=True)}
+        if excess not in ({0}, {1}):  # The last row may be named, or the one after it.
+            return
+        for shard, (before, after) in enumerate(pairwise(matches)):
+            is_one_series = before.string[: before.start()] == after.string[: after.start()]
+            step = int(after[1]) - int(before[1])
+            if is_one_series and step != rows[shard]:
+                problem = "overlap, so rows may come twice" if step < rows[shard] else "leave a gap between them"
+                yield (
+                    f"By their names, {self._names[shard]!r} and {self._names[shard + 1]!r} in {self._label} "
+                    f"{problem}. Keep the shards of one whole save. {self._settle}"
+                )
 
     def gaps(self) -> Iterator[str]:
         """Numbers that a series of shards skips or repeats. Offsets, times and hashes skip more than they use."""
@@ -108,11 +157,12 @@ class _Checks:
         first_names: dict[tuple[str, tuple[int, ...]], str] = {}
         runs: dict[tuple[str, tuple[int, ...]], dict[int, str]] = {}
         for name in names:
-            pattern = pattern_of(name)
-            numbers = tuple(map(int, NUMBER.findall(split_name(name)[0])))
+            # The value of a partition, such as `label=4/`, counts nothing: it names a series.
+            pattern = "".join(_PARTITION.findall(name)) + pattern_of(name)
+            numbers = tuple(map(int, NUMBER.findall(_PARTITION.sub("", split_name(name)[0]))))
             first = first_names.setdefault((pattern, numbers), name)
             if first != name:
-                yield f"{first!r} and {name!r} in {self._label} have the same number. Remove the older. {_SETTLE}"
+                yield f"{first!r} and {name!r} in {self._label} have the same number. Remove the older. {self._settle}"
             for place, number in enumerate(numbers):
                 runs.setdefault((pattern, numbers[:place]), {}).setdefault(number, name)
 
@@ -141,12 +191,16 @@ class _Checks:
             yield (
                 f"In {self._label}, {self._names[last]!r} is short, like the last shard of a save, and the files from "
                 f"{self._names[last + 1]!r} on are older. They are read, but may be left from an earlier save. "
-                f"Remove them. {_SETTLE}"
+                f"Remove them. {self._settle}"
             )
 
-    def _is_unrelated(self, name: str) -> bool:
-        """Among rows, a class of one, such as `fox_1` after `cat_9`, is no stranger."""
-        return self._are_shards or not NUMBER.search(last_part(split_name(name)[0]))
+    def _are_unrelated(self, names: Sequence[str]) -> bool:
+        """A short series is no stranger, nor among rows is a class of one, such as `fox_1` after `cat_9`."""
+        patterns = [pattern_of(last_part(name)) for name in names]
+        if not self._are_shards:
+            return not any("#" in pattern for pattern in patterns)
+        are_series = len(set(patterns)) < len(patterns) and "#" in patterns[0]
+        return not (are_series or all(map(SHARD_COUNT.search, names)))
 
     def _rows_of(self, name: str) -> int:
         return int(self._table.shard_rows[self._names.index(name)])

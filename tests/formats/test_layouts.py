@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 import warnings
 from dataclasses import replace
@@ -83,6 +84,13 @@ PROVEN = {
     ),
     "LightningDiT": (many(2, "latents_rank00_shard00{i}.safetensors", {"latents": zeros(5, 4, 8, 8)}), 10),
     "counted shards": (many(2, "data-{i}-of-2.npy", zeros(5, 4)), 10),
+    "latents beside labels": (
+        many(2, "latents/shard_{i}.npy", zeros(5, 4))
+        | many(2, "flipped/shard_{i}.npy", zeros(5, 4))
+        | many(2, "labels/shard_{i}.npy", np.arange(5)),
+        10,
+    ),
+    "shards of many ranks": (many(9, "t5_rank{i}_shard0.npy", zeros(5, 4)), 45),
     "a lone array": ({"x.npy": zeros(4, 8, 8)}, 4),
     "a file per field": ({"x.npy": zeros(5, 4), "y.npy": np.arange(5)}, 5),
     "a lone npz of fields": ({"a.npz": {"x": zeros(5, 4), "y": np.arange(5)}}, 5),
@@ -104,6 +112,7 @@ LIKELY = {
     "folders of long ranks": (many(17, "rank_{i}/latents.npy", zeros(200, 4)), "stacked", 3400),
     "images that are called shards": (many(3, "shard_{i}.npy", zeros(4, 8, 8)), "stacked", 12),
     "rows from shards": (many(3, "shard0_row{i}.npy", zeros(7, 5)), "stacked", 21),
+    "rows that end in their shard": (many(9, "row{i}_shard0.npy", zeros(7, 5)), "stacked", 63),
     "two like fields": ({"image.npy": zeros(5, 4), "text.npy": zeros(5, 6)}, "stacked", 5),
 }
 UNDECIDED = {
@@ -187,3 +196,54 @@ def test_validation_data_is_warned_of_by_its_own_path_and_has_its_own_layout(tmp
     (message,) = [str(warning.message) for warning in warned if warning.category is LatentsWarning]
     assert message.startswith(os.fspath(tmp_path / "val")) and "In its Source" in message
     LatentDataModule(train, val=Source(tmp_path / "val", layout="samples"), batch_size=2).setup("fit")
+
+
+def two_sets(name, sets):
+    """Rows 0 to 11: two sets, each with two shards of three."""
+    return {name.format(set=sets[i // 2], i=i % 2): latents(range(3 * i, 3 * i + 3)) for i in range(4)}
+
+
+def rows_as_own_sources(folder, name, sets):
+    sources = [Source(folder / name.format(set=set, i="*"), fields={"x": set}) for set in sets]
+    return [int(row["x"].min()) for row in LatentDataset(sources)]
+
+
+@pytest.mark.parametrize("name", ["{set}/shard_{i}.npy", "{set}_shard{i}.npy", "{set}/shard_{i}.pt"])
+def test_like_series_are_read_as_fields_with_a_warning_that_they_may_be_more_rows(name, tmp_path):
+    sets = ["coco", "laion"]
+    dataset, (message,) = opened(write(tmp_path, two_sets(name, sets)))
+    assert "6 rows with the fields 'coco', 'laion'" in message and "a source of its own" in message
+    assert len(dataset) == len(LatentDataset(Source(tmp_path, layout="stacked"))) == 6
+    assert len(LatentDataset(Source(tmp_path, fields=sets))) == 6
+    assert rows_as_own_sources(tmp_path, name, sets) == list(range(12))
+
+
+def test_splits_of_bare_arrays_get_advice_that_gives_all_their_rows(tmp_path):
+    name, sets = "{set}/shard_{i}.npy", ["train", "val"]
+    refused(write(tmp_path, two_sets(name, sets)), "different splits.*a source of its own")
+    assert rows_as_own_sources(tmp_path, name, sets) == list(range(12))
+    with pytest.warns(LatentsWarning, match="separate sets of rows"):
+        LatentDataset(tmp_path / "*/*.npy")
+
+
+@pytest.mark.parametrize("extension", ["npy", "parquet"])
+@pytest.mark.parametrize(
+    ("theirs", "message"),
+    [
+        ({0: 3, 1: 4}, "shard_1.npy starts at row 4, but .* at row 3"),
+        ({1: 4, 2: 3}, "shard_1.npy starts at row 4, but .* at row 0"),
+        ({0: 4, 1: 3}, None),
+        ({0: 4, 4: 3}, None),
+        ({0: 2, 1: 2, 2: 3}, None),
+    ],
+    ids=["other lengths", "other numbers", "twins", "named by their first rows", "cut in another way"],
+)
+def test_a_join_by_position_warns_of_shards_that_are_out_of_line(theirs, message, extension, tmp_path):
+    ours = write(tmp_path / "x", {"shard_0.npy": zeros(4, 2), "shard_1.npy": zeros(3, 2)})
+    for number, rows in theirs.items():
+        content = np.arange(rows) if extension == "npy" else {"y": list(range(rows))}
+        write(tmp_path / "y", {f"t5_shard_{number}.{extension}": content})
+    dataset, messages = opened(ours, join=tmp_path / "y")
+    assert len(messages) == bool(message)
+    assert all(re.search(f"{message}.*key='_row'", text) for text in messages)
+    assert len(dataset) == len(LatentDataset(Source(ours, join=Join(tmp_path / "y", key="_row")))) == 7

@@ -65,7 +65,9 @@ def test_more_shards_than_the_names_promise_are_refused(stray, message, tmp_path
     assert numbers(shards) == ROWS
 
 
-@pytest.mark.parametrize("name", ["data-{i}-of-{n}.parquet", "shard_{i}.npy", "shard{i}_of_{n}.npy", "rank{i}/0.arrow"])
+@pytest.mark.parametrize(
+    "name", ["data-{i}-of-{n}.parquet", "shard_{i}.npy", "shard{i}_of_{n}.npy", "rank{i}/0.arrow", "a=1/{i}.arrow"]
+)
 def test_a_missing_shard_is_noticed_and_a_glob_reads_the_rest(name, tmp_path):
     save(tmp_path, name)[1].unlink()
     if "{n}" in name:
@@ -81,6 +83,8 @@ def test_a_missing_shard_is_noticed_and_a_glob_reads_the_rest(name, tmp_path):
         ["shard_0000.npz", "shard_2000.npz", "shard_4000.npz"],
         ["rank0_shard0.npz", "rank0_shard2.npz", "rank1_shard1.npz"],
         ["de/x-0-of-1.parquet", "en/x-0-of-2.parquet", "en/x-1-of-2.parquet"],
+        ["label=1/part-0.parquet", "label=2/part-0.parquet", "label=4/part-0.parquet"],
+        ["trainA/0.parquet", "trainB/0.parquet", "trainB/1.parquet"],
         ["a.parquet", "b.parquet", "c.parquet"],
         ["old/0.parquet", "young/0.parquet", "young/1.parquet"],
         ["x (1).parquet", "x (2).parquet", "x (3).parquet"],
@@ -300,3 +304,44 @@ def test_dots_in_the_names_of_a_tars_rows_get_advice_that_works(name, tmp_path):
     assert numbers(write(tmp_path / "unpacked", files), layout="samples") == ROWS
     without_dots = {name.replace(".", "_", 1): array for name, array in files.items()}
     assert numbers(write_one(tmp_path, "b.tar", without_dots)) == ROWS
+
+
+@pytest.mark.parametrize(("name", "count"), [("{i}-of-{n}", 1), ("{i}-of-{n}", 2), ("{i}", 2)])
+def test_a_short_series_beside_a_longer_one_is_no_stranger(name, count, tmp_path):
+    save(tmp_path, f"en-{name}.parquet")
+    write(tmp_path, {f"fr-{name}.parquet".format(i=i, n=count): {"x": [6 + i]} for i in range(count)})
+    assert numbers(tmp_path) == list(range(6 + count))
+
+
+@pytest.mark.parametrize("splits", [("trainset", "testset"), ("trainA", "testA"), ("train", "holdout"), ("trn", "tst")])
+@pytest.mark.parametrize(("name", "layout"), [("{i}.parquet", None), ("{i}.npy", "samples")])
+def test_other_spellings_of_splits_are_warned_of(splits, name, layout, tmp_path):
+    for split in splits:
+        save(tmp_path / split, name, 6)
+    warned(tmp_path, "look like different splits. All are read", layout=layout)
+    assert numbers(tmp_path / splits[0], layout=layout) == ROWS
+
+
+def test_classes_that_are_named_like_splits_are_data(tmp_path):
+    write(tmp_path, {f"{name}/0.npy": latents([i]) for i, name in enumerate(["cat", "test_tube", "train"])})
+    assert numbers(tmp_path, layout="samples") == [0, 1, 2]
+
+
+@pytest.mark.parametrize("last_is_named", [False, True])
+@pytest.mark.parametrize(("start", "message"), [(15, "overlap"), (25, "leave a gap"), (20, None)])
+def test_ranges_in_names_must_follow_each_other(start, message, last_is_named, tmp_path):
+    for first in (0, 10, start):
+        write_one(tmp_path, f"emb_{first}-{first + 10 - last_is_named}.parquet", {"x": [first] * 10})
+    _, messages = opened(tmp_path)
+    assert len(messages) == bool(message)
+    assert all(re.search(f"'emb_10-.*' and 'emb_{start}-.*{message}", text) for text in messages)
+
+
+def test_the_list_that_a_warning_advises_keeps_labels_and_captions(tmp_path):
+    stems = ["0", "0 (1)", "1"]
+    write(tmp_path, {f"a/{stem}.npy": latents([0]) for stem in stems} | {f"a/{stem}.txt": stem for stem in stems})
+    write_one(tmp_path, "dataset.json", json.dumps({"labels": [[f"a/{stem}.npy", i] for i, stem in enumerate(stems)]}))
+    warned(tmp_path, "give a list.*must include.*captions, and any dataset.json")
+    dataset, messages = opened(list(tmp_path.rglob("*.*")))
+    assert not messages
+    assert sorted((int(row["label"]), row["txt"]) for row in dataset) == list(enumerate(stems))

@@ -1,6 +1,7 @@
 """Streams of tokens: nanoGPT's, llm.c's, LITPKDS, Megatron's, and flat arrays."""
 
 import gzip
+import pickle
 import re
 import struct
 
@@ -124,6 +125,9 @@ def test_another_block_size_is_other_data(tmp_path):
         (megatron(TOKENS, "uint16") | {"a.bin": TOKENS.astype("int32")}, r"by .*a\.idx its 100 uint16 tokens need 200"),
         (megatron(TOKENS, "uint16") | megatron(TOKENS, "int32", "b"), "int32 in .*b.bin, but uint16"),
         ({"a.bin": gzip.compress(TOKENS.tobytes())}, "compressed with gzip"),
+        ({"a.bin": pickle.dumps(TOKENS)}, "is a pickle"),
+        ({"a.bin": pickle.dumps(TOKENS.tolist(), 2)}, "is a pickle"),
+        ({"a.bin": encode("a.pt", TOKENS)}, 'format="pt"'),
         ({"a.bin": llmc(TOKENS, magic=20240326)}, "not tokens"),
         ({"a.bin": encode("a.npy", TOKENS.reshape(2, -1))}, 'format="npy"'),
         ({"a.npy": np.zeros(99)}, "whole numbers"),
@@ -239,3 +243,28 @@ def test_tokens_named_npy_with_no_header_get_the_settings_that_read_them(dtype, 
         refused(path, r'"\*\.npy".*format="tokens", block_size', block_size=block_size)
         assert advised_dtype(path, block_size=block_size) == dtype
     assert_same(read_all(tmp_path / "*.npy", format="tokens", **declare(dtype)), blocks(TOKENS, dtype) * 2)
+
+
+@pytest.mark.parametrize("copy_to_cache", [False, True])
+def test_an_index_beside_the_target_of_a_link_gives_the_dtype(copy_to_cache, tmp_path):
+    write(tmp_path / "real", megatron(TOKENS, "uint8"))
+    (tmp_path / "latest.bin").symlink_to("real/a.bin")
+    (tmp_path / "train.bin").symlink_to("latest.bin")
+    assert_same(read_all(tmp_path / "train.bin", block_size=16, copy_to_cache=copy_to_cache), blocks(TOKENS, "uint8"))
+
+
+@pytest.mark.parametrize(
+    ("stored", "declared"), [("uint32", "uint16"), ("int64", "int32"), ("uint16", "uint32"), ("uint32", "int64")]
+)
+def test_a_declared_dtype_that_the_tokens_speak_against_is_read_with_a_warning(stored, declared, tmp_path):
+    path = write_one(tmp_path, "a.bin", TOKENS.astype(stored))
+    with pytest.warns(LatentsWarning, match=f'as declared, but.*dtype="{stored}"'):
+        assert_same(read_all(path, **declare(declared)), blocks(TOKENS.astype(stored).view(declared), declared))
+    assert_same(read_all(path, **declare(stored)), blocks(TOKENS, stored))
+
+
+def test_tokens_that_start_and_end_like_a_pickle_are_tokens(tmp_path):
+    tokens = np.array([0x0480, *TOKENS[:14], 0x2E00])
+    assert_same(
+        read_all(write_one(tmp_path, "a.bin", tokens.astype("uint16")), block_size=16), blocks(tokens, "uint16")
+    )

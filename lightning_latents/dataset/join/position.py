@@ -3,7 +3,7 @@
 The evidence is a column that both sides have, or a pandas index. A column that agrees and names each row proves the
 order. One that contradicts it has the join refused. An index of one side alone can only cast doubt on it: a shuffled
 table keeps its old index, and the other side may have been computed before the shuffle or after it.
-So can a column that only its name marks as ids.
+So can a column that only its name marks as ids, and shards that are out of line.
 """
 
 import re
@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from lightning_latents.arrays import Ints
 from lightning_latents.dataset.join.keys import are_distinct, can_be_keys, find_keys, only_counts, read_keys, show
 from lightning_latents.dataset.join.names import KEY, ROW
+from lightning_latents.dataset.join.shards import shards_out_of_line
 from lightning_latents.dataset.views import is_fetched, main_table, origin
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.base import StoredField, Table, spread
@@ -59,7 +60,8 @@ class _Pair:
 
 def has_evidence(table: Table, other: Table) -> bool:
     has_row_names = bool(_their_row_names(other) or main_table(table).index_columns)
-    return has_row_names or bool(_shared_columns(table, other) or _likely_ids(other, table))
+    has_columns = bool(_shared_columns(table, other) or _likely_ids(other, table))
+    return has_row_names or has_columns or bool(shards_out_of_line(main_table(table), other))
 
 
 class OrderCheck:
@@ -90,7 +92,7 @@ class OrderCheck:
         if naming and not any(pair.is_reordered() for pair in self._differing.values()):
             return None
         doubts = [self._weigh_column(name, name in joined_columns) for name in self._differing]
-        doubts += [self._weigh_indexes(), self._weigh_likely_ids()]
+        doubts += [self._weigh_indexes(), self._weigh_likely_ids(), self._weigh_shards()]
         return next(filter(None, doubts), None)
 
     def _weigh_column(self, name: str, is_joined: bool) -> str | None:
@@ -116,6 +118,16 @@ class OrderCheck:
             return False
         moved = np.count_nonzero((places >= 0) & (places != pair.rows))
         return bool(2 * moved > len(places))
+
+    def _weigh_shards(self) -> str | None:
+        problem = shards_out_of_line(main_table(self._table), self._other)
+        if problem is None:
+            return None
+        return (
+            f"{self._other.label} is joined to {self._table.label} by position, though their shards are out of line: "
+            f"{problem} If shards of one name belong together, rows are paired wrongly: restore what is missing, or "
+            f"store a key on both sides and set Join(key=). {self._if_in_one_order()}"
+        )
 
     def _weigh_indexes(self) -> str | None:
         our_index = self._our_index()

@@ -3,12 +3,13 @@
 A *pattern* is a file's name with "#" for each number. A *probe* holds the arrays of what would be one shard.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from lightning_latents.formats.arrays.stored import StoredArray
-from lightning_latents.formats.names import last_part
+from lightning_latents.formats.names import last_part, pattern_of, split_name
 
 Arrays = Mapping[str, StoredArray]
 
@@ -19,15 +20,22 @@ _SHORT_AXIS = 128  # Shards are longer.
 _SHARD_WORD = re.compile(r"(?<![a-z])shard|#-of-#")
 _SHARD_NUMBER = re.compile(r"(?:(?<![a-z])shards?[-_. ]?#|^[^#]*#[-_]of[-_]#)[^#]*$")
 _PIECE = re.compile(r"(?<![a-z])(shard|part|chunk|rank|batch)s?[-_. ]?#")
+_WRITER_COUNTER = re.compile(
+    r"(?<![a-z])(?:shard|part|chunk|rank|batch|node|gpu|worker|proc|process|epoch)s?[-_. ]?[0-9]+|[0-9]+[-_]of[-_]"
+)
 
 
 def mention_shards(patterns: Collection[str]) -> bool:
     return any(map(_SHARD_WORD.search, patterns))
 
 
-def number_shards(patterns: Collection[str]) -> bool:
-    """Whether the last number of every name counts shards: `shard_3` and `00003-of-00008`, but not `shard0_img3`."""
-    return all(_SHARD_NUMBER.search(_numbered_part(pattern).lower()) for pattern in patterns)
+def number_shards(names: Collection[str]) -> bool:
+    """Whether the names count shards, as `shard_3` and `00003-of-00008` do, and no rows, as `img3_shard0` may."""
+    patterns = set(map(pattern_of, names))
+    if not all(_SHARD_NUMBER.search(_numbered_part(pattern).lower()) for pattern in patterns):
+        return False
+    uncounted = {_WRITER_COUNTER.sub("", last_part(split_name(name)[0]).lower()) for name in names}
+    return len(uncounted) < FEW * len(patterns)
 
 
 def name_pieces(patterns: Collection[str]) -> bool:
@@ -55,6 +63,12 @@ def kinds_repeat(arrays: Arrays) -> bool:
     """Whether the arrays could be the fields of several rows: each dtype and rank comes equally often, and not once."""
     counts = set(Counter((array.dtype, len(array.shape)) for array in arrays.values()).values())
     return len(counts) == 1 and counts != {1}
+
+
+def fields_repeat(arrays: Arrays) -> bool:
+    """Whether the arrays could be several sets of the same fields, by their dtypes and row shapes."""
+    counts = Counter((array.dtype, array.shape[1:]) for array in arrays.values() if array.shape)
+    return math.gcd(*counts.values()) > 1
 
 
 def are_short(probes: Sequence[Arrays]) -> bool:

@@ -20,7 +20,7 @@ from lightning_latents.formats.arrays.mappable import read_arrays
 from lightning_latents.formats.arrays.series import arrange
 from lightning_latents.formats.base import FileLayout, spread
 from lightning_latents.formats.chosen import ChosenFiles
-from lightning_latents.formats.names import last_part, pattern_of, refuse_mixed_splits, split_name
+from lightning_latents.formats.names import OWN_SOURCES, last_part, pattern_of, refuse_mixed_splits, split_name
 from lightning_latents.formats.samples.naming import has_prefixes
 from lightning_latents.storage.files.location import Location
 
@@ -62,6 +62,17 @@ class Readings:
             return None
         reading = "stacked arrays" if chosen == "stacked" else "a row per file"
         return f"{self.location.label} is read as {reading}, which is a guess. {readings.describe()}"
+
+    def doubt_fields(self, wanted: Collection[str]) -> str | None:
+        """A warning, if series such as `coco/shard_0.npy` and `laion/shard_0.npy` may hold different rows."""
+        first = self.probes[0]
+        if self._files_per_shard() == 1 or any(name in first for name in wanted) or not hints.fields_repeat(first):
+            return None
+        return (
+            f"{self.location.label} is read as {sum(map(common_length, self.probes)):,} rows with the fields "
+            f"{examples(first)}, which is a guess: their dtypes and shapes repeat, so they may be separate sets of "
+            f'rows. If they are fields, set layout="stacked" in its Source. {OWN_SOURCES}'
+        )
 
     def undecided(self) -> LatentsError:
         return LatentsError(f"{self.location.label} can be read in two ways. {self.describe()}")
@@ -169,10 +180,11 @@ def choose_layout(files: ChosenFiles) -> tuple[FileLayout, str | None]:
 def doubt_stacked(
     location: Location, names: Sequence[str], shards: Sequence[Arrays], wanted: Collection[str]
 ) -> str | None:
-    """A warning, if these shards could as well be a row per file or member."""
-    if hints.number_shards(set(map(pattern_of, names))) and not hints.are_images_or_vectors(shards):
-        return None
-    return Readings(location, names, shards, len(shards)).doubt("stacked", wanted)
+    """A warning, if these shards could as well be a row per file or member, or their fields be more rows."""
+    readings = Readings(location, names, shards, len(shards))
+    are_shards = hints.number_shards(names) and not hints.are_images_or_vectors(shards)
+    doubt = None if are_shards else readings.doubt("stacked", wanted)
+    return doubt or readings.doubt_fields(wanted)
 
 
 def _layout_of_files(readings: Readings, has_series: bool, names_pieces: bool) -> FileLayout:

@@ -1,6 +1,7 @@
 """Tell a file's format by its first bytes, to explain why it is not what its name says."""
 
 import pickletools
+import re
 from itertools import islice
 
 from lightning_latents.errors import LatentsError
@@ -23,6 +24,7 @@ _FORMATS = {entry.magic: name for name, entry in FILE_FORMATS.items() if entry.m
 _OLD_TORCH = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # after the pickle's protocol, before torch 1.6
 _OLD_TORCH_AS_TEXT = b"L119547037146038801333356L\n."  # the same number, in protocols 0 and 1
 _PICKLE_STARTS = (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")
+_PICKLED_CONTAINER = re.compile(rb"\x80[\2-\5][\x95c\]}(B]")  # a protocol, then a frame, class, container or bytes
 _PICKLE_HEAD_BYTES = 2**16
 _PICKLE_OPCODES = 8
 _HEAD_BYTES = 512
@@ -68,6 +70,11 @@ def is_pickle(blob: Blob) -> bool:
         return False
     _, _, last_at = opcodes[-1]
     return len(opcodes) == _PICKLE_OPCODES or last_at == blob.size - 1
+
+
+def is_surely_pickle(blob: Blob) -> bool:
+    """A test that raw tokens do not pass by chance, as bytes of text can pass `is_pickle`."""
+    return bool(_PICKLED_CONTAINER.match(blob.read(0, 3))) and is_pickle(blob)
 
 
 def refuse_other_format(blob: Blob, *expected: str) -> None:

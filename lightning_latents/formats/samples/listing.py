@@ -74,8 +74,9 @@ def remembered_listing(location: Location, source: Source) -> tuple[Index, Doubt
 
 def make_listing(location: Location, source: Source, found: Walk, format: str, extensions: Sequence[str]) -> Index:
     """Rows are the files with one of the `extensions`. Files of the same stem give them more fields."""
-    labels = location.folder.find(LABELS_FILE) if location.names is None else None
     is_list = isinstance(source.path, tuple)
+    wants_labels = location.names is None or (is_list and LABELS_FILE in found.names)
+    labels = location.folder.find(LABELS_FILE) if wants_labels else None
     names = found.names if is_list else sorted(found.names)
 
     def write(stream: BinaryIO) -> None:

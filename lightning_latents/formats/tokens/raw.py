@@ -6,6 +6,7 @@ DEFAULT_DTYPE = "uint16"  # nanoGPT's
 
 _FEWEST_PAIRS = 8
 _LARGEST_HIGH_HALF = 15  # of a 32-bit token, in a vocabulary of up to a million
+_LARGEST_TOKEN = 2**24
 _FEWEST_LETTERS = 256
 _SHARE_OF_LETTERS = 0.9
 
@@ -18,6 +19,19 @@ def likely_dtype(head: bytes) -> str:
     if _is_text(head):
         return "uint8"
     return DEFAULT_DTYPE
+
+
+def doubt_declared(head: bytes, dtype: str) -> str | None:
+    """Why the tokens do not look like the dtype that is declared for them, if they do not."""
+    size = np.dtype(dtype).itemsize
+    likely = likely_dtype(head)
+    if likely != DEFAULT_DTYPE and np.dtype(likely).itemsize > size:
+        return f"they look like {likely}, each of which is read as several. If they are, set {declaration(likely)}"
+    tokens = np.frombuffer(head, dtype, len(head) // size)
+    is_huge = np.abs(tokens.astype(np.float64)) > _LARGEST_TOKEN
+    if len(tokens) >= _FEWEST_PAIRS and is_huge.mean() > 0.5:
+        return f"most are too large for any vocabulary. If they are {likely}, set {declaration(likely)}"
+    return None
 
 
 def declaration(dtype: str) -> str:

@@ -4,6 +4,7 @@ A header or an index decides, and a dtype that the user declares must agree with
 declaration decides, or else the default does.
 """
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,8 +21,8 @@ from lightning_latents.formats.arrays.stored import StoredArray
 from lightning_latents.formats.tokens import megatron
 from lightning_latents.formats.tokens.blocks import FIELD
 from lightning_latents.formats.tokens.headers import Header, count_tokens, read_header
-from lightning_latents.formats.tokens.raw import DEFAULT_DTYPE, declaration, likely_dtype
-from lightning_latents.storage.files.base import HEAD_BYTES, File
+from lightning_latents.formats.tokens.raw import DEFAULT_DTYPE, declaration, doubt_declared, likely_dtype
+from lightning_latents.storage.files.base import HEAD_BYTES, File, LocalFolder
 from lightning_latents.storage.files.location import Location
 from lightning_latents.storage.remote.ranges import in_parallel
 
@@ -45,6 +46,9 @@ def read_token_files(location: Location, names: Sequence[str], declared: Sequenc
     streams = [_read_stream(location, file, index, declared) for file, index in zip(files, indexes, strict=True)]
     _check_declarations(streams, declared)
     if declared:
+        doubted = next((stream for stream in streams if stream.doubt), None)
+        if doubted:
+            warn(f"{doubted.array.file.label} is read as {declared[0]} tokens, as declared, but {doubted.doubt}.")
         return [replace(stream.array, dtype=declared[0]) for stream in streams]
     _check_defaults(streams)
     return [stream.array for stream in streams]
@@ -82,6 +86,8 @@ def _read_indexes(location: Location, names: Sequence[str]) -> list[Header | str
     try:
         location.folder.look_up(list(filter(None, index_names)))
         indexes = [location.folder.find(name) if name else None for name in index_names]
+        for place, name in enumerate(names):
+            indexes[place] = indexes[place] or _index_behind_link(os.path.join(location.folder.label, name))
     except LatentsError as error:
         # A store that may not be listed refuses to say that a name does not exist.
         return [f"an .idx beside it could not be looked for ({str(error).rstrip('.')})"] * len(names)
@@ -95,6 +101,18 @@ def _read_indexes(location: Location, names: Sequence[str]) -> list[Header | str
             return f"{index.label} {error}"
 
     return in_parallel(read, indexes) if location.folder.is_remote else list(map(read, indexes))
+
+
+def _index_behind_link(path: str) -> File | None:
+    """The index beside what a symbolic link leads to, or beside a further link on the way. A URL is no link."""
+    while os.path.islink(path):
+        path = os.path.join(os.path.dirname(path), os.readlink(path))
+        folder, name = os.path.split(path)
+        index_name = megatron.index_name(name)
+        index = LocalFolder(folder).find(index_name) if index_name else None
+        if index:
+            return index
+    return None
 
 
 def _read_stream(location: Location, file: File, index: Header | str | None, declared: Sequence[str]) -> Stream:
@@ -117,6 +135,11 @@ def _refuse_other_format(file: File, head: bytes) -> None:
     if head.startswith((megatron.MAGIC, megatron.OLD_MAGIC)):
         raise LatentsError(f"{file.label} is an index, and holds no tokens. Give the .bin beside it as the path.")
     format = magics.format_by_content(file)
+    if format is None and magics.is_surely_pickle(file):
+        raise LatentsError(
+            f"{file.label} is a pickle, not a raw stream of tokens. Whole pickles are not read, since they can run "
+            "code. If you trust it, load it with pickle, and save its tokens with np.save."
+        )
     if format in magics.COMPRESSIONS:
         raise LatentsError(f"{file.label} is compressed with {format}. Decompress it, and give the result as the path.")
     if format is not None:
@@ -139,7 +162,10 @@ def _raw_stream(file: File, head: bytes, declared: Sequence[str], doubt: str | N
             f"{file.label} has {file.size:,} bytes, which do not divide into {dtype} tokens. It was truncated, or has "
             f"another dtype: declare that, as in {declaration('uint8')} for a byte to a token."
         )
-    likely = dtype if declared else likely_dtype(head)
+    array = StoredArray(file, 0, dtype, (count,))
+    if declared:
+        return Stream(array, None, doubt_declared(head, dtype))
+    likely = likely_dtype(head)
     if ITEM_SIZES[likely] > ITEM_SIZES[dtype]:
         raise LatentsError(
             f"{file.label} does not record its dtype, and its tokens look wider than the default, {DEFAULT_DTYPE}. "
@@ -147,7 +173,7 @@ def _raw_stream(file: File, head: bytes, declared: Sequence[str], doubt: str | N
         )
     if likely != dtype:
         doubt = "its bytes look like text, which would be uint8 tokens"
-    return Stream(StoredArray(file, 0, dtype, (count,)), None, doubt)
+    return Stream(array, None, doubt)
 
 
 def _check_defaults(streams: Sequence[Stream]) -> None:
