@@ -29,7 +29,7 @@ _OUTPUTS = ["latents", "checkpoints", "killed", "resumed", "digits.png"]
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Script:
     """An epoch has 15 steps. The kill and the checkpoint before it fall inside one, and the last step is saved."""
 
     autoencoder_steps: int
@@ -42,11 +42,11 @@ class Schedule:
         return self.kill_at - self.kill_at % self.checkpoint_every
 
 
-FULL = Schedule(autoencoder_steps=2000, epochs=120, checkpoint_every=200, kill_at=403)
-QUICK = Schedule(autoencoder_steps=200, epochs=4, checkpoint_every=10, kill_at=23)
+FULL = Script(autoencoder_steps=2000, epochs=120, checkpoint_every=200, kill_at=403)
+QUICK = Script(autoencoder_steps=200, epochs=4, checkpoint_every=10, kill_at=23)
 
 
-def run(output: Path, schedule: Schedule) -> int:
+def run(output: Path, schedule: Script) -> int:
     """Returns the exit status: 1 if the resume was not exact."""
     prepare(output)
     torch.manual_seed(0)
@@ -118,7 +118,7 @@ def prepare(output: Path) -> None:
         raise LatentsError(f"Cannot write to {output}: {error}. Give another --output.") from error
 
 
-def fit_config(normalize: Normalize, schedule: Schedule, steps: int) -> dict[str, Any]:
+def fit_config(normalize: Normalize, schedule: Script, steps: int) -> dict[str, Any]:
     """Its paths are relative to the output folder."""
     transforms = "lightning_latents.transforms"
     saving = {"dirpath": "checkpoints", "filename": "{step}", "save_top_k": -1}

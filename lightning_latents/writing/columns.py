@@ -18,7 +18,7 @@ from lightning_latents.writing.finite import nonfinite_rows
 
 
 @dataclass(frozen=True)
-class Column:
+class FieldRows:
     """One field of a batch: its rows end to end. `data` may be the caller's own memory."""
 
     spec: FieldSpec
@@ -44,7 +44,7 @@ class _Array:
     data: Bytes
 
 
-def to_columns(batch: object, fields: Fields | None, first_row: int, allow_nonfinite: bool) -> dict[str, Column]:
+def to_columns(batch: object, fields: Fields | None, first_row: int, allow_nonfinite: bool) -> dict[str, FieldRows]:
     """`fields` is what earlier batches settled. A batch of no rows gives no columns."""
     values = _named_values(batch)
     if fields is not None and values.keys() != fields.keys():
@@ -104,7 +104,7 @@ def _leaves(batch: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
             yield prefix + name, value
 
 
-def _column(value: Any, known: FieldSpec | None, allow_nonfinite: bool) -> Column:
+def _column(value: Any, known: FieldSpec | None, allow_nonfinite: bool) -> FieldRows:
     if isinstance(value, torch.Tensor | np.ndarray):
         return _stacked(_array(value), known)
     is_json = known.kind == "json" if known else _holds_records(value)
@@ -117,17 +117,17 @@ def _column(value: Any, known: FieldSpec | None, allow_nonfinite: bool) -> Colum
     return _listed(value, known)
 
 
-def _stacked(array: _Array, known: FieldSpec | None) -> Column:
+def _stacked(array: _Array, known: FieldSpec | None) -> FieldRows:
     rows = array.shape[0]
     shape = array.shape[1:]
     spec = known or FieldSpec("array", array.dtype, shape)
     _check_fits(array.dtype, shape, spec, 0)
     shapes = np.tile(np.array(shape, np.int64), (rows, 1)) if spec.fixed_shape is None else None
     bounds = np.arange(rows + 1) * (len(array.data) // rows)
-    return Column(spec, array.data, bounds, shapes)
+    return FieldRows(spec, array.data, bounds, shapes)
 
 
-def _listed(items: Sequence[Any], spec: FieldSpec | None) -> Column:
+def _listed(items: Sequence[Any], spec: FieldSpec | None) -> FieldRows:
     arrays: dict[int, _Array] = {}
     # An empty Python list has no dtype, so those come last, and take that of the other rows.
     for place in sorted(range(len(items)), key=lambda place: is_list(items[place]) and not items[place]):
@@ -142,10 +142,10 @@ def _listed(items: Sequence[Any], spec: FieldSpec | None) -> Column:
     rows = [arrays[place] for place in range(len(items))]
     shapes = np.array([row.shape for row in rows], np.int64) if spec.fixed_shape is None else None
     bounds = np.cumsum([0, *(len(row.data) for row in rows)])
-    return Column(spec, np.concatenate([row.data for row in rows]), bounds, shapes)
+    return FieldRows(spec, np.concatenate([row.data for row in rows]), bounds, shapes)
 
 
-def _encoded(items: Sequence[Any], known: FieldSpec | None) -> Column:
+def _encoded(items: Sequence[Any], known: FieldSpec | None) -> FieldRows:
     spec = known or FieldSpec("text" if isinstance(items[0], str) else "bytes")
     encoded = []
     for place, item in enumerate(items):
@@ -172,7 +172,7 @@ def _is_record(item: object) -> bool:
     return isinstance(item, Mapping)
 
 
-def _as_json(items: Sequence[Any], allow_nonfinite: bool) -> Column:
+def _as_json(items: Sequence[Any], allow_nonfinite: bool) -> FieldRows:
     encoded = []
     for place, item in enumerate(items):
         try:
@@ -184,10 +184,10 @@ def _as_json(items: Sequence[Any], allow_nonfinite: bool) -> Column:
     return _joined(FieldSpec("json"), encoded)
 
 
-def _joined(spec: FieldSpec, encoded: Sequence[bytes]) -> Column:
+def _joined(spec: FieldSpec, encoded: Sequence[bytes]) -> FieldRows:
     data = np.frombuffer(b"".join(encoded), np.uint8)
     bounds = np.cumsum([0, *map(len, encoded)])
-    return Column(spec, data, bounds)
+    return FieldRows(spec, data, bounds)
 
 
 def _array(value: Any, known: FieldSpec | None = None) -> _Array:
@@ -237,7 +237,7 @@ def _check_fits(dtype: str, shape: tuple[int, ...], spec: FieldSpec, place: int)
     raise BadRow(place, f"is {dtype} of shape {shape}, but earlier rows hold {spec}. {way_out}")
 
 
-def _check_finite(column: Column) -> None:
+def _check_finite(column: FieldRows) -> None:
     bad = nonfinite_rows(column.data, column.spec.dtype or "uint8", column.bounds[1:])
     if len(bad):
         others = f", as do {len(bad) - 1:,} more rows of its batch" if len(bad) > 1 else ""

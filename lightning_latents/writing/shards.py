@@ -25,7 +25,7 @@ from lightning_latents.formats.latents.manifest import (
     shard_header,
     tensor_types,
 )
-from lightning_latents.writing.columns import Column, to_columns
+from lightning_latents.writing.columns import FieldRows, to_columns
 from lightning_latents.writing.folder import OutputFolder
 
 DEFAULT_SHARD_SIZE = "128MB"
@@ -65,7 +65,7 @@ class _Buffer:
     def tensors(self) -> dict[str, Bytes]:
         return {name: self._memory[name][:size] for name, size in self._filled.sizes.items()}
 
-    def append(self, columns: Mapping[str, Column], start: int, stop: int, shard_size: int) -> None:
+    def append(self, columns: Mapping[str, FieldRows], start: int, stop: int, shard_size: int) -> None:
         """Copy in the rows from `start` to `stop` of a batch."""
         parts = self._parts(columns, start, stop)
         total = max(sum(map(len, parts.values())), 1)
@@ -82,7 +82,7 @@ class _Buffer:
             self._memory[name][used : sizes[name]] = part
         self._filled = _Filled(self.rows + stop - start, sizes)
 
-    def _parts(self, columns: Mapping[str, Column], start: int, stop: int) -> dict[str, Bytes]:
+    def _parts(self, columns: Mapping[str, FieldRows], start: int, stop: int) -> dict[str, Bytes]:
         """The bytes that these rows add to each tensor."""
         parts: dict[str, Bytes] = {}
         for name, column in columns.items():
@@ -192,7 +192,7 @@ class ShardWriter:
         return buffer
 
 
-def _stored_bounds(columns: Sequence[Column]) -> Ints:
+def _stored_bounds(columns: Sequence[FieldRows]) -> Ints:
     """The bytes that the first so many rows take in a shard, with their offsets and shapes."""
     uneven = [column.spec for column in columns if column.spec.fixed_shape is None]
     numbers = sum(1 + len(spec.shape or ()) for spec in uneven)

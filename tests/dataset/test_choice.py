@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from lightning_latents import Choice, Field, Join, LatentLoader, LatentsError
-from lightning_latents.storage.memory.spans import Rows
+from lightning_latents.storage.memory.spans import EvenSpans
 from tests.dataset.helpers import FIXTURES, opened, ramp, read, stacked, written
 
 COUNT = 4000
@@ -86,7 +86,7 @@ def test_fields_of_a_group_move_together_and_others_do_not(folder):
 
 @pytest.mark.parametrize("choice", [Choice(["a", "b", "c"]), Choice("wide", axis=1)])
 def test_only_the_chosen_bytes_are_copied(folder, monkeypatch, choice):
-    loader, copied, copy = loader_of(folder, {"x": choice}, batch_size=COUNT, epoch_size=COUNT), [], Rows.copy
+    loader, copied, copy = loader_of(folder, {"x": choice}, batch_size=COUNT, epoch_size=COUNT), [], EvenSpans.copy
 
     def counting(rows, which, out=None):
         result = copy(rows, which, out)
@@ -94,7 +94,7 @@ def test_only_the_chosen_bytes_are_copied(folder, monkeypatch, choice):
             copied.append(result.nbytes)
         return result
 
-    monkeypatch.setattr(Rows, "copy", counting)
+    monkeypatch.setattr(EvenSpans, "copy", counting)
     batch = next(iter(loader))
     assert copied in ([batch["x"].nbytes], [batch["x"].nbytes] * 2)  # the next epoch's first batch may follow
 

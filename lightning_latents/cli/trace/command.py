@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lightning_latents.cli.output import show
-from lightning_latents.cli.trace.inputs import Run, read_run
+from lightning_latents.cli.trace.inputs import TracedRun, read_run
 from lightning_latents.errors import LatentsError
 from lightning_latents.order.quotas import at_epoch, first_state
 from lightning_latents.order.resume import resume
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
 class _Trace:
     """A run as it would resume from its checkpoint, and the batches that it has on either side of that place."""
 
-    def __init__(self, given: Run) -> None:
+    def __init__(self, given: TracedRun) -> None:
         self._run = given
         self._recipe = given.lanes.recipe
         self._layout = given.layout

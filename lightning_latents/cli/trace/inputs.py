@@ -22,7 +22,7 @@ _ORDER_OPTIONS = {"drop_last", "on_data_change", *(field.name for field in field
 
 
 @dataclass(frozen=True)
-class Run:
+class TracedRun:
     """A training run, as far as its order goes."""
 
     lanes: Lanes
@@ -34,7 +34,7 @@ class Run:
     is_scheduled: bool  # a callback sets the accumulation, so the layout holds for the checkpoint's epoch alone
 
 
-def read_run(args: argparse.Namespace) -> Run:
+def read_run(args: argparse.Namespace) -> TracedRun:
     config = read_config(args.config)
     trainer = config.trainer
     data = config.data
@@ -65,4 +65,4 @@ def read_run(args: argparse.Namespace) -> Run:
     has_limit = repr(trainer.get("limit_train_batches", 1.0)) != "1.0"  # the int 1 is a limit
     counts_steps = not has_limit and saved.global_step == (progress.logger_step if progress else 0)
     lanes = Lanes(dataset, options.settings)
-    return Run(lanes, layout, options.on_data_change, saved.state, saved.global_step, counts_steps, is_scheduled)
+    return TracedRun(lanes, layout, options.on_data_change, saved.state, saved.global_step, counts_steps, is_scheduled)

@@ -119,7 +119,7 @@ class Converted:
         return bytes(memoryview(self._data)[offset:end])
 
 
-class Stream(io.RawIOBase):
+class BlobStream(io.RawIOBase):
     """A blob as a file object, for other libraries. No read allocates more than the blob holds."""
 
     def __init__(self, blob: Blob) -> None:

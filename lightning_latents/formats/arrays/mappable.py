@@ -15,7 +15,7 @@ import numpy as np
 
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.arrays.blobs import Part, Stream, not_valid, outermost, pieces_of
+from lightning_latents.formats.arrays.blobs import BlobStream, Part, not_valid, outermost, pieces_of
 from lightning_latents.formats.arrays.readers import reader_for
 from lightning_latents.formats.arrays.stored import ENCODED, LazyArrays, StoredArray
 from lightning_latents.formats.derived import byte_strings, write_columns
@@ -104,7 +104,7 @@ def _unpickle(array: StoredArray, allow_pickle: bool) -> Any:
             "Set allow_pickle=True if you trust this file."
         )
     try:
-        objects = pickle.load(io.BufferedReader(Stream(Part(blob.label, blob, array.offset, array.size))))
+        objects = pickle.load(io.BufferedReader(BlobStream(Part(blob.label, blob, array.offset, array.size))))
     except LatentsError:
         raise
     except (ImportError, AttributeError) as error:

@@ -30,8 +30,8 @@ from lightning_latents.formats.samples.index import (
     OTHER_DTYPE,
     SHAPE_START,
     VERSION,
-    Column,
-    Index,
+    IndexColumn,
+    SampleIndex,
 )
 from lightning_latents.formats.samples.loose import warn_of_loose_files
 from lightning_latents.formats.samples.members import Contents, read_contents, write_converted, write_index
@@ -55,7 +55,7 @@ class _IndexedField(NamedTuple):
     """One field in the indexes of all archives. Archives whose columns have one form are read together."""
 
     column: ShardedColumn
-    forms: list[Column | None]  # None for an archive that lacks the field
+    forms: list[IndexColumn | None]  # None for an archive that lacks the field
     form_of_shard: Ints
     is_mostly_one_dtype: bool
 
@@ -190,7 +190,7 @@ class ArchiveTable(Table):
             self._indexed[output] = self._index_field(name, whole)
         return fields
 
-    def _merge_columns(self, name: str, output: str) -> Column:
+    def _merge_columns(self, name: str, output: str) -> IndexColumn:
         """What a column has in all archives together."""
         found = {
             file.label: index.columns[name]
@@ -205,21 +205,21 @@ class ArchiveTable(Table):
                     "Open them as separate sources with Field(cast=), or write them again."
                 )
         has_one_shape = all(column.shape == first.shape for column in found.values())
-        return Column(
+        return IndexColumn(
             dtype=first.dtype,
             shape=first.shape if has_one_shape else None,
             count=sum(column.count for column in found.values()),
             other_dtypes=sum(column.other_dtypes for column in found.values()),
         )
 
-    def _index_field(self, name: str, whole: Column) -> _IndexedField:
+    def _index_field(self, name: str, whole: IndexColumn) -> _IndexedField:
         column = ShardedColumn(name, self.files, self._homes[:, ABSENT], self.shard_rows)
         column.learn({shard: index.stored for shard, index in enumerate(self._indexes)})
-        forms: dict[Column | None, int] = {}
+        forms: dict[IndexColumn | None, int] = {}
         numbers = [forms.setdefault(_form_of(index.columns.get(name)), len(forms)) for index in self._indexes]
         return _IndexedField(column, list(forms), np.array(numbers), 2 * whole.other_dtypes <= whole.count)
 
-    def _cells(self, name: str, form: Column | None, stored: Spans, rows: Ints, shards: Ints) -> Cells:
+    def _cells(self, name: str, form: IndexColumn | None, stored: Spans, rows: Ints, shards: Ints) -> Cells:
         """`stored` is what the indexes have for these rows: nothing, their values, or pointers to them."""
         if form is None:
             return Cells(stored, np.empty((len(rows), 0), np.int64), np.ones(len(rows), bool))
@@ -252,12 +252,12 @@ class ArchiveTable(Table):
         return BadRow(row, f"{problem}. {way_out}", name)
 
 
-def _form_of(column: Column | None) -> Column | None:
+def _form_of(column: IndexColumn | None) -> IndexColumn | None:
     """A column without what does not bear on how it is read."""
     if column is None:
         return None
     shape = column.shape if column.pointer_size is None else None
-    return Column(column.dtype, shape, 0, column.pointer_size)
+    return IndexColumn(column.dtype, shape, 0, column.pointer_size)
 
 
 def _uncompressed(file: File, format: str, cache: Cache) -> File:
@@ -266,12 +266,12 @@ def _uncompressed(file: File, format: str, cache: Cache) -> File:
     return file
 
 
-def _read_indexes(format: str, shards: Sequence[File], cache: Cache, allow_pickle: bool) -> list[Index]:
-    def read_index(number: int) -> Index:
+def _read_indexes(format: str, shards: Sequence[File], cache: Cache, allow_pickle: bool) -> list[SampleIndex]:
+    def read_index(number: int) -> SampleIndex:
         shard = shards[number]
         key = f"{VERSION} {format} {allow_pickle} {shard.identity}"
         task = CacheWrite(shard.label, None, (number, len(shards)))
-        index = Index.read(cache.entry("indexes", key, partial(write_index, format, allow_pickle, shard), task))
+        index = SampleIndex.read(cache.entry("indexes", key, partial(write_index, format, allow_pickle, shard), task))
         shard.add_notes(index.facts["notes"])
         return index
 

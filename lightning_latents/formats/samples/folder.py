@@ -20,7 +20,7 @@ from lightning_latents.formats.arrays.stored import StoredArray, field_of
 from lightning_latents.formats.base import Cells, Checksum, FileSeries, StoredField, Table, spread
 from lightning_latents.formats.chosen import ChosenFiles
 from lightning_latents.formats.names import format_of_extension, last_part
-from lightning_latents.formats.samples.index import FROM_NAMES, Index
+from lightning_latents.formats.samples.index import FROM_NAMES, SampleIndex
 from lightning_latents.formats.samples.listing import PATH_COLUMN, remember_listing, remembered_listing
 from lightning_latents.formats.samples.loose import warn_of_loose_files
 from lightning_latents.formats.samples.row_files import Home, open_file, read_rows
@@ -53,7 +53,7 @@ class FolderTable(Table):
 
     layout = "samples"
 
-    def __init__(self, root: str, listing: Index, source: Source) -> None:
+    def __init__(self, root: str, listing: SampleIndex, source: Source) -> None:
         self.format = listing.facts["format"]
         self.label = root
         self.listing = listing

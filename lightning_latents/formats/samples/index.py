@@ -38,7 +38,7 @@ SHAPE_START = 3  # in a pointer
 
 
 @dataclass(frozen=True, slots=True)
-class Column:
+class IndexColumn:
     """What one column of an index has."""
 
     dtype: str
@@ -57,19 +57,19 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Index:
+class SampleIndex:
     """An index, open for reading. `facts` has what its writer noted about all rows."""
 
     stored: ColumnFile
-    columns: dict[str, Column]
+    columns: dict[str, IndexColumn]
     facts: dict[str, Any]
 
     @classmethod
-    def read(cls, file: File) -> "Index":
+    def read(cls, file: File) -> "SampleIndex":
         stored = ColumnFile(file)
         columns = {}
         for name, (dtype, shape, *counts) in stored.metadata["columns"].items():
-            columns[name] = Column(dtype, None if shape is None else tuple(shape), *counts)
+            columns[name] = IndexColumn(dtype, None if shape is None else tuple(shape), *counts)
         return cls(stored, columns, stored.metadata["facts"])
 
     @property
@@ -101,7 +101,7 @@ class Pointers:
         shape_number = self._shapes.setdefault(shape or (), len(self._shapes))
         self._numbers.extend((row, home, offset, size, shape_number))
 
-    def finish(self, rows: int) -> tuple[Column, Ints]:
+    def finish(self, rows: int) -> tuple[IndexColumn, Ints]:
         """The column's description, and its pointers as a matrix."""
         rank = max(map(len, self._shapes))
         shapes = np.array([shape + (-1,) * (rank - len(shape)) for shape in self._shapes], np.int64)
@@ -112,7 +112,7 @@ class Pointers:
         pointers[given[:, 0], SHAPE_START:] = shapes[given[:, -1]]
         shape = next(iter(self._shapes)) if len(self._shapes) == 1 else None
         other_dtypes = int(np.count_nonzero(pointers[:, 0] == OTHER_DTYPE))
-        return Column(self.dtype, shape, len(given), SHAPE_START + rank, other_dtypes), pointers
+        return IndexColumn(self.dtype, shape, len(given), SHAPE_START + rank, other_dtypes), pointers
 
 
 class IndexWriter:
@@ -121,7 +121,7 @@ class IndexWriter:
     def __init__(self, stream: BinaryIO, keys: Sequence[str]) -> None:
         self._stream = stream
         self._keys = keys
-        self._columns: dict[str, Column] = {}
+        self._columns: dict[str, IndexColumn] = {}
         self._contents: dict[str, Any] = {}
         encoded = [key.encode() for key in keys]
         self._key_digest = hashlib.sha256(b"\0".join(encoded)).hexdigest()
@@ -129,7 +129,7 @@ class IndexWriter:
 
     def hold(self, name: str, dtype: str, shape: tuple[int, ...] | None, values: Sequence[bytes]) -> None:
         """Add a column whose values lie in the index. A row that lacks the value has no bytes."""
-        self._columns[name] = Column(dtype, shape, sum(map(bool, values)))
+        self._columns[name] = IndexColumn(dtype, shape, sum(map(bool, values)))
         self._contents[name] = byte_strings(values)
 
     def point(self, name: str, pointers: Pointers) -> None:
@@ -155,7 +155,7 @@ class IndexWriter:
         if LABEL in self._columns:
             raise LatentsError(f"{blob.label} gives labels, but the rows store a {LABEL!r} too. Remove one of them.")
         sizes = np.full(len(labels), labels[:1].nbytes)
-        self._columns[LABEL] = Column(labels.dtype.name, labels.shape[1:], int(np.count_nonzero(sizes)))
+        self._columns[LABEL] = IndexColumn(labels.dtype.name, labels.shape[1:], int(np.count_nonzero(sizes)))
         self._contents[LABEL] = split_bytes(labels.tobytes(), sizes)
 
     def finish(self, **facts: Any) -> None:

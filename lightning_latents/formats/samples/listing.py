@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from lightning_latents.config import Source
-from lightning_latents.formats.samples.index import VERSION, Index, IndexWriter
+from lightning_latents.formats.samples.index import VERSION, IndexWriter, SampleIndex
 from lightning_latents.formats.samples.loose import find_loose_files
 from lightning_latents.formats.samples.naming import LABELS_FILE, group_rows, in_natural_order
 from lightning_latents.storage.cache.folder import file_name
@@ -59,7 +59,7 @@ def walk(location: Location) -> Walk:
     return Walk(names, stamps if is_settled else None)
 
 
-def remembered_listing(location: Location, source: Source) -> tuple[Index, Doubts] | None:
+def remembered_listing(location: Location, source: Source) -> tuple[SampleIndex, Doubts] | None:
     """The listing from the last time that this folder opened as a file per row, if it has not changed since."""
     folder = location.folder
     if not isinstance(folder, LocalFolder) or location.names is not None:
@@ -68,11 +68,13 @@ def remembered_listing(location: Location, source: Source) -> tuple[Index, Doubt
         note = json.loads(_note_path(location, source).read_bytes())
         if all(_stamp(folder.path, name) == stamp for name, stamp in note["stamps"].items()):
             path = str(location.cache.path / "listings" / note["listing"])
-            return Index.read(LocalFile(path, os.stat(path), is_ours=True)), tuple(note["doubts"])
+            return SampleIndex.read(LocalFile(path, os.stat(path), is_ours=True)), tuple(note["doubts"])
     return None
 
 
-def make_listing(location: Location, source: Source, found: Walk, format: str, extensions: Sequence[str]) -> Index:
+def make_listing(
+    location: Location, source: Source, found: Walk, format: str, extensions: Sequence[str]
+) -> SampleIndex:
     """Rows are the files with one of the `extensions`. Files of the same stem give them more fields."""
     is_list = isinstance(source.path, tuple)
     wants_labels = location.names is None or (is_list and LABELS_FILE in found.names)
@@ -92,10 +94,10 @@ def make_listing(location: Location, source: Source, found: Walk, format: str, e
 
     digest = hashlib.sha256(os.fsencode("\0".join(names))).hexdigest()
     key = json.dumps([VERSION, format, is_list, digest, labels and labels.identity])
-    return Index.read(location.cache.entry("listings", key, write))
+    return SampleIndex.read(location.cache.entry("listings", key, write))
 
 
-def remember_listing(location: Location, source: Source, found: Walk, listing: Index, doubts: Doubts) -> None:
+def remember_listing(location: Location, source: Source, found: Walk, listing: SampleIndex, doubts: Doubts) -> None:
     """The doubts are kept too, since the next opening passes over the checks that found them."""
     if found.stamps is not None:
         note = {"listing": os.path.basename(listing.file.label), "stamps": found.stamps, "doubts": doubts}

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from lightning_latents.errors import examples, warn
 from lightning_latents.formats.base import StoredField
 from lightning_latents.formats.names import is_hidden_member, split_name
-from lightning_latents.formats.samples.naming import Rows, as_key, split_at_first_dot
+from lightning_latents.formats.samples.naming import NamedRows, as_key, split_at_first_dot
 from lightning_latents.formats.samples.values import DESCRIBING_EXTENSIONS
 
 _MOST_ROLES = 64
 
 
-def find_loose_files(names: Iterable[str], rows: Rows) -> dict[str, list[str | None]]:
+def find_loose_files(names: Iterable[str], rows: NamedRows) -> dict[str, list[str | None]]:
     """By role, each row's loose file or None."""
     described = [name for name in names if split_name(name)[1] in DESCRIBING_EXTENSIONS]
     unclaimed = set(described).difference(*rows.roles.values())

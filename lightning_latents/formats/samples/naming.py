@@ -24,7 +24,7 @@ _PREFIX = re.compile(r"[A-Za-z][\w.-]*|")
 
 
 @dataclass(frozen=True)
-class Rows:
+class NamedRows:
     """`roles` maps what follows the key in a name, such as "npy" or "latent.npy", to each row's file or None."""
 
     keys: list[str]
@@ -42,7 +42,7 @@ def in_natural_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: natural_key(as_key(split_name(name)[0])))
 
 
-def group_rows(label: str, names: Iterable[str], main: Collection[str] = (), *, webdataset: bool = False) -> Rows:
+def group_rows(label: str, names: Iterable[str], main: Collection[str] = (), *, webdataset: bool = False) -> NamedRows:
     """A row for each key with a file of arrays (with an extension in `main`, if given), in the order of `names`.
 
     In a WebDataset every key is a row, and a key ends at the first dot of the file's name.
@@ -75,7 +75,7 @@ def group_rows(label: str, names: Iterable[str], main: Collection[str] = (), *, 
         if roles[role][place] is not None:
             raise LatentsError(f"{roles[role][place]!r} and {name!r} in {label} name the same row. Remove one.")
         roles[role][place] = name
-    return Rows(list(places), roles)
+    return NamedRows(list(places), roles)
 
 
 def _refuse_dots_in_keys(label: str, counts: Counter[str], rows: int) -> None:

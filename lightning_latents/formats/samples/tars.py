@@ -8,7 +8,15 @@ from typing import BinaryIO
 
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.arrays import magics
-from lightning_latents.formats.arrays.blobs import LONGEST_NAME, Blob, Part, Stream, check_end, member_label, not_valid
+from lightning_latents.formats.arrays.blobs import (
+    LONGEST_NAME,
+    Blob,
+    BlobStream,
+    Part,
+    check_end,
+    member_label,
+    not_valid,
+)
 from lightning_latents.storage.files.base import File
 
 _PIECE_BYTES = 2**22
@@ -21,7 +29,7 @@ def read_members(blob: Blob) -> dict[str, Part]:
     members: dict[str, Part] = {}
     end = 0
     try:
-        with tarfile.TarFile(fileobj=Stream(blob)) as archive:
+        with tarfile.TarFile(fileobj=BlobStream(blob)) as archive:
             for info in archive:
                 if info.size < 0 or info.offset < end or len(info.name) > LONGEST_NAME:
                     raise ValueError(f"the header at byte {end:,} is damaged")
@@ -38,7 +46,7 @@ def read_members(blob: Blob) -> dict[str, Part]:
 
 def gunzip(file: File, stream: BinaryIO) -> None:
     try:
-        with gzip.GzipFile(fileobj=Stream(file)) as inflated:
+        with gzip.GzipFile(fileobj=BlobStream(file)) as inflated:
             shutil.copyfileobj(inflated, stream, _PIECE_BYTES)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         magics.refuse_other_format(file, "gzip")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.arrays.blobs import Stream
+from lightning_latents.formats.arrays.blobs import BlobStream
 from lightning_latents.formats.base import spread
 from lightning_latents.formats.derived import ColumnWriter, derive
 from lightning_latents.formats.tables.arrow_errors import reading
@@ -46,7 +46,7 @@ def describe(file: File, cache: Cache) -> tuple[int, pa.Schema, bytes]:
     file.add_notes(facts["notes"])
     open_reader = pa.ipc.open_file if magic == _FILE_MAGIC else pa.ipc.open_stream
     with reading("Arrow", file):
-        return facts["rows"], open_reader(Stream(file)).schema, bytes.fromhex(facts["digest"])
+        return facts["rows"], open_reader(BlobStream(file)).schema, bytes.fromhex(facts["digest"])
 
 
 def read_batches(file_map: Map, label: str) -> Iterator[pa.RecordBatch]:

@@ -15,7 +15,7 @@ _RECENT_SCHEMAS = 4
 
 
 @dataclass(frozen=True)
-class Leaf:
+class LeafColumn:
     """A column that is no struct, or a member of a struct at any depth. Each becomes a field."""
 
     path: tuple[str, ...]  # the column's name, then those of the members that lead to it
@@ -34,7 +34,7 @@ class Leaf:
 
 def common_leaves(
     schemas: Iterable[tuple[str, pa.Schema]], wanted: Sequence[str], unread: Collection[str]
-) -> dict[str, Leaf]:
+) -> dict[str, LeafColumn]:
     """The leaves on which all files agree. `schemas` holds each file's label and schema.
 
     Files must agree on those that are read: the `wanted` ones, or if there are none, all that are not `unread`.
@@ -61,14 +61,14 @@ def common_leaves(
     return common
 
 
-def _disagreeing(one: Mapping[str, Leaf], other: Mapping[str, Leaf]) -> list[str]:
-    def meaning(leaf: Leaf | None) -> object:
+def _disagreeing(one: Mapping[str, LeafColumn], other: Mapping[str, LeafColumn]) -> list[str]:
+    def meaning(leaf: LeafColumn | None) -> object:
         return leaf and (leaf.path, leaf.rank, replace(leaf.field, type_name=None))
 
     return [name for name in {**one, **other} if meaning(one.get(name)) != meaning(other.get(name))]
 
 
-def _leaves_by_name(label: str, schema: pa.Schema, wanted: Sequence[str]) -> dict[str, Leaf]:
+def _leaves_by_name(label: str, schema: pa.Schema, wanted: Sequence[str]) -> dict[str, LeafColumn]:
     """Arrow allows several columns of one name. They are left out, or refused if they are to be read."""
     found = list(_walk(label, schema, (), False))
     if len(found) > MOST_FIELDS:
@@ -91,7 +91,7 @@ def _leaves_by_name(label: str, schema: pa.Schema, wanted: Sequence[str]) -> dic
 
 def _walk(
     label: str, columns: Iterable[pa.Field], parent: tuple[str, ...], parent_has_twin: bool
-) -> Iterator[tuple[Leaf, bool]]:
+) -> Iterator[tuple[LeafColumn, bool]]:
     """Each leaf, and whether it or a struct around it shares its name with a neighbour."""
     if len(parent) > DEEPEST_NESTING:
         raise LatentsError(f"{label} nests structs deeper than the limit of {DEEPEST_NESTING}. Flatten them.")
@@ -102,4 +102,4 @@ def _walk(
         if pa.types.is_struct(column.type):
             yield from _walk(label, column.type, path, has_twin)
         else:
-            yield Leaf(path, stored_field(column.type), varying_rank(column.type)), has_twin
+            yield LeafColumn(path, stored_field(column.type), varying_rank(column.type)), has_twin

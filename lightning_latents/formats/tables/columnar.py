@@ -15,7 +15,7 @@ from lightning_latents.formats.derived import write_columns
 from lightning_latents.formats.tables import arrow_ipc, parquet
 from lightning_latents.formats.tables.arrow_columns import NoPythonValue
 from lightning_latents.formats.tables.arrow_errors import reading
-from lightning_latents.formats.tables.arrow_schema import Leaf, common_leaves
+from lightning_latents.formats.tables.arrow_schema import LeafColumn, common_leaves
 from lightning_latents.formats.tables.decoded import DecodedField, write_field
 from lightning_latents.formats.tables.pandas_index import UNNAMED_IN_ARROW, range_index, stored_index_columns
 from lightning_latents.storage.cache.cache import Cache, DerivedFile
@@ -29,7 +29,7 @@ _MOST_ROWS = 2**32  # in a file
 
 
 @dataclass(frozen=True)
-class _Shard:
+class _FileFacts:
     """What opening learns of a file. A `RangeIndex` of pandas counts as one of its columns."""
 
     is_arrow: bool
@@ -98,7 +98,7 @@ class ColumnarTable(Table):
             if self._has_checksums[shard]:
                 yield Checksum(file.label, self.shard_range(shard), partial(parquet.compare_page_checksums, file))
 
-    def _describe_files(self, cache: Cache) -> tuple[list[_Shard], list[tuple[str, pa.Schema]]]:
+    def _describe_files(self, cache: Cache) -> tuple[list[_FileFacts], list[tuple[str, pa.Schema]]]:
         """All shards, and the label and schema of those with rows: the types in an empty file are often guesses."""
         shards = []
         schemas = []
@@ -113,14 +113,14 @@ class ColumnarTable(Table):
                 index = range_index(schema, rows)
                 if index:
                     schema = schema.append(pa.field(index[0], pa.int64()))
-            shards.append(_Shard(self._is_mapped, rows, index, mark))
+            shards.append(_FileFacts(self._is_mapped, rows, index, mark))
             if rows:
                 schemas.append((file.label, schema))
         return shards, schemas or [(file.label, schema)]
 
     def _choose_fields(
-        self, shards: Sequence[_Shard], schemas: Sequence[tuple[str, pa.Schema]], wanted: Sequence[str]
-    ) -> dict[str, Leaf]:
+        self, shards: Sequence[_FileFacts], schemas: Sequence[tuple[str, pa.Schema]], wanted: Sequence[str]
+    ) -> dict[str, LeafColumn]:
         """Set `fields` and `index_columns`. An index is read by default only if it is a column with a name."""
         _, first_schema = schemas[0]
         ranges = dict.fromkeys(shard.range_index[0] for shard in shards if shard.range_index)
@@ -146,7 +146,7 @@ class ColumnarTable(Table):
         )
 
 
-def _decode(shard: _Shard, leaf: Leaf, file: File, stream: BinaryIO) -> None:
+def _decode(shard: _FileFacts, leaf: LeafColumn, file: File, stream: BinaryIO) -> None:
     file_map = file.map() if shard.is_arrow else None
     arrays = _arrays(shard, leaf, file, file_map)
     try:
@@ -159,7 +159,7 @@ def _decode(shard: _Shard, leaf: Leaf, file: File, stream: BinaryIO) -> None:
         ) from error
 
 
-def _arrays(shard: _Shard, leaf: Leaf, file: File, file_map: Map | None) -> Iterator[pa.Array]:
+def _arrays(shard: _FileFacts, leaf: LeafColumn, file: File, file_map: Map | None) -> Iterator[pa.Array]:
     """The values of one leaf, batch by batch."""
     if shard.range_index and leaf.path == shard.range_index[:1]:
         index = shard.range_index[1]

@@ -15,7 +15,7 @@ from lightning_latents.errors import BadRow
 from lightning_latents.formats.base import Cells
 from lightning_latents.formats.derived import ColumnWriter, ShardedColumn, split_bytes
 from lightning_latents.formats.tables.arrow_columns import cells_of, null_rows
-from lightning_latents.formats.tables.arrow_schema import Leaf
+from lightning_latents.formats.tables.arrow_schema import LeafColumn
 from lightning_latents.storage.files.fileset import FileSet
 from lightning_latents.storage.memory.maps import Map
 from lightning_latents.storage.memory.spans import Spans
@@ -33,7 +33,7 @@ class DecodedField:
     If rows may lie in the user's own files, those come first in `files`.
     """
 
-    def __init__(self, leaf: Leaf, files: FileSet, first_file: int, shard_rows: Ints) -> None:
+    def __init__(self, leaf: LeafColumn, files: FileSet, first_file: int, shard_rows: Ints) -> None:
         self.first_file = first_file
         self._rank = leaf.rank
         self._files = files
@@ -63,7 +63,7 @@ class DecodedField:
         return Spans.merge(len(shards), [(at, self._spans(shards[at], places[at], records[at])) for at in parts])
 
 
-def write_field(leaf: Leaf, arrays: Iterable[pa.Array], shard: Map | None, writer: ColumnWriter) -> None:
+def write_field(leaf: LeafColumn, arrays: Iterable[pa.Array], shard: Map | None, writer: ColumnWriter) -> None:
     """Fill the derived file of one shard. `shard` is its map, if the arrays may point into that."""
     writer.append(_encode(leaf, pa.nulls(0), shard))  # A shard may have no rows.
     for array in arrays:
@@ -73,7 +73,7 @@ def write_field(leaf: Leaf, arrays: Iterable[pa.Array], shard: Map | None, write
             writer.append(_encode(leaf, array.slice(start, step), shard))
 
 
-def _encode(leaf: Leaf, array: pa.Array, shard: Map | None) -> dict[str, Any]:
+def _encode(leaf: LeafColumn, array: pa.Array, shard: Map | None) -> dict[str, Any]:
     is_null = null_rows(array)
     nulls = np.flatnonzero(is_null)
     parts, problems = _split_off_bad_rows(array, np.flatnonzero(~is_null))
@@ -120,7 +120,7 @@ def _split_off_bad_rows(array: pa.Array, rows: Ints) -> tuple[list[tuple[Ints | 
     return parts, problems
 
 
-def _stand_in_for_null(leaf: Leaf, arrow_type: pa.DataType) -> bytes:
+def _stand_in_for_null(leaf: LeafColumn, arrow_type: pa.DataType) -> bytes:
     if leaf.field.kind == "object":
         return b"null"
     if pa.types.is_floating(arrow_type):

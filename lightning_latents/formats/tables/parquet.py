@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.arrays.blobs import Stream
+from lightning_latents.formats.arrays.blobs import BlobStream
 from lightning_latents.formats.tables.arrow_errors import reading
 from lightning_latents.storage.files.base import File
 
@@ -37,7 +37,9 @@ def describe(file: File) -> tuple[int, pa.Schema, bytes]:
 
 def read_batches(file: File, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
     """The rows in batches of a bounded size. Every page that is decoded has its checksum compared."""
-    reader = pq.ParquetFile(Stream(file), buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True)
+    reader = pq.ParquetFile(
+        BlobStream(file), buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True
+    )
     for number, group in enumerate(_row_groups(reader.metadata)):
         fitting_rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
         batch_rows = min(max(fitting_rows, 1), _BATCH_ROWS)
@@ -47,7 +49,7 @@ def read_batches(file: File, columns: Sequence[str] | None = None) -> Iterator[p
 def has_page_checksums(file: File) -> bool:
     """Whether the first page of any column has one. A writer gives them to all pages or, like most, to none."""
     with reading("Parquet", file):
-        groups = _row_groups(pq.read_metadata(Stream(file)))
+        groups = _row_groups(pq.read_metadata(BlobStream(file)))
         first = next((group for group in groups if group.num_rows), None)
         if first is None:
             return False

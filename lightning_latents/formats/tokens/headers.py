@@ -22,7 +22,7 @@ _PIECE_BYTES = 2**22
 
 
 @dataclass(frozen=True)
-class Header:
+class TokenHeader:
     """What a header, or an index in another file, says about a file's tokens."""
 
     witness: str  # where it says so, for messages
@@ -31,13 +31,13 @@ class Header:
     count: int | None  # None if it does not say: the tokens then fill the file
 
 
-def read_header(file: File, head: bytes) -> Header | None:
+def read_header(file: File, head: bytes) -> TokenHeader | None:
     """`head` is the start of the file. None if it has no header that is known here."""
     if head.startswith(LITPKDS_MAGIC):
         return _read_litpkds(file, head)
     magic, version, count = _LLMC.unpack_from(head.ljust(_LLMC.size, b"\xff"))
     if magic in _LLMC_DTYPES:
-        return Header("its llm.c header", _LLMC_DTYPES[magic], _LLMC_SIZE, count)
+        return TokenHeader("its llm.c header", _LLMC_DTYPES[magic], _LLMC_SIZE, count)
     is_padded = not any(head[_LLMC_SIZE // 2 : _LLMC_SIZE])
     if magic in _LLMC_MAGICS and 0 < version < 16 and is_padded:
         raise LatentsError(
@@ -48,11 +48,11 @@ def read_header(file: File, head: bytes) -> Header | None:
     if count > 0 and not any(head[_LLMC.size : _LLMC_SIZE]):
         for dtype in _LLMC_DTYPES.values():
             if file.size == _LLMC_SIZE + count * ITEM_SIZES[dtype]:
-                return Header("its header in the layout of llm.c", dtype, _LLMC_SIZE, count)
+                return TokenHeader("its header in the layout of llm.c", dtype, _LLMC_SIZE, count)
     return None
 
 
-def count_tokens(file: File, header: Header) -> int:
+def count_tokens(file: File, header: TokenHeader) -> int:
     """The header's count, if the file's size agrees. Zeros after the last token are padding."""
     size = ITEM_SIZES[header.dtype]
     count = (file.size - header.start) // size if header.count is None else header.count
@@ -80,7 +80,7 @@ def dtype_of_code(code: int, label: str) -> str:
     return DTYPE_CODES[code]
 
 
-def _read_litpkds(file: File, head: bytes) -> Header:
+def _read_litpkds(file: File, head: bytes) -> TokenHeader:
     if len(head) < _LITPKDS.size:
         raise LatentsError(f"{file.label} ends within its LITPKDS header. It was truncated: restore it.")
     version, code, count = _LITPKDS.unpack_from(head)
@@ -89,4 +89,4 @@ def _read_litpkds(file: File, head: bytes) -> Header:
             f"{file.label} has a LITPKDS header of version {version}, and only version 1 is read. "
             "Save its tokens with np.save."
         )
-    return Header("its LITPKDS header", dtype_of_code(code, file.label), _LITPKDS.size, count)
+    return TokenHeader("its LITPKDS header", dtype_of_code(code, file.label), _LITPKDS.size, count)

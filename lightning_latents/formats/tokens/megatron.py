@@ -8,7 +8,7 @@ import struct
 
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.formats.arrays.blobs import LFS_POINTER
-from lightning_latents.formats.tokens.headers import Header, dtype_of_code
+from lightning_latents.formats.tokens.headers import TokenHeader, dtype_of_code
 from lightning_latents.storage.files.base import HEAD_BYTES, File
 
 MAGIC = b"MMIDIDX\0\0"
@@ -32,7 +32,7 @@ def index_name(name: str) -> str | None:
     return f"{stem}.IDX" if extension.isupper() else f"{stem}.idx"
 
 
-def read_index(index: File) -> Header | None:
+def read_index(index: File) -> TokenHeader | None:
     """None for another program's `.idx`."""
     head = index.read(0, HEAD_BYTES)
     if head.startswith(LFS_POINTER):
@@ -47,7 +47,7 @@ def read_index(index: File) -> Header | None:
         raise UnreadableIndex(f"has the version {version}, and only version 1 is read")
     dtype = dtype_of_code(code, index.label)
     count = None if is_old else _count_tokens(index, head, ITEM_SIZES[dtype])
-    return Header(index.label, dtype, 0, count)
+    return TokenHeader(index.label, dtype, 0, count)
 
 
 def _count_tokens(index: File, head: bytes, item_size: int) -> int | None:

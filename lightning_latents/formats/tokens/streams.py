@@ -20,7 +20,7 @@ from lightning_latents.formats.arrays.mappable import read_arrays
 from lightning_latents.formats.arrays.stored import StoredArray
 from lightning_latents.formats.tokens import megatron
 from lightning_latents.formats.tokens.blocks import FIELD
-from lightning_latents.formats.tokens.headers import Header, count_tokens, read_header
+from lightning_latents.formats.tokens.headers import TokenHeader, count_tokens, read_header
 from lightning_latents.formats.tokens.raw import DEFAULT_DTYPE, declaration, doubt_declared, likely_dtype
 from lightning_latents.storage.files.base import HEAD_BYTES, File, LocalFolder
 from lightning_latents.storage.files.location import Location
@@ -30,7 +30,7 @@ _SAMPLED_BYTES = 2**16
 
 
 @dataclass(frozen=True)
-class Stream:
+class TokenFile:
     """The tokens of one file, as a flat array."""
 
     array: StoredArray
@@ -59,7 +59,7 @@ def find_token_arrays(shards: Sequence[Mapping[str, StoredArray]], declared: Seq
     arrays = list(map(_only_stream, shards))
     # NumPy lacks these dtypes, so their bits are saved as integers.
     declared = [dtype for dtype in declared if not dtype.startswith(("bfloat16", "float8"))]
-    _check_declarations([Stream(array, "its header") for array in arrays], declared)
+    _check_declarations([TokenFile(array, "its header") for array in arrays], declared)
     return arrays
 
 
@@ -80,7 +80,7 @@ def _is_stream(array: StoredArray) -> bool:
     return len(array.shape) == 1 and "int" in array.dtype
 
 
-def _read_indexes(location: Location, names: Sequence[str]) -> list[Header | str | None]:
+def _read_indexes(location: Location, names: Sequence[str]) -> list[TokenHeader | str | None]:
     """For each file, what the index beside it says, or else why it could not say, or None if there is none."""
     index_names = list(map(megatron.index_name, names))
     try:
@@ -92,7 +92,7 @@ def _read_indexes(location: Location, names: Sequence[str]) -> list[Header | str
         # A store that may not be listed refuses to say that a name does not exist.
         return [f"an .idx beside it could not be looked for ({str(error).rstrip('.')})"] * len(names)
 
-    def read(index: File | None) -> Header | str | None:
+    def read(index: File | None) -> TokenHeader | str | None:
         if index is None:
             return None
         try:
@@ -115,18 +115,18 @@ def _index_behind_link(path: str) -> File | None:
     return None
 
 
-def _read_stream(location: Location, file: File, index: Header | str | None, declared: Sequence[str]) -> Stream:
+def _read_stream(location: Location, file: File, index: TokenHeader | str | None, declared: Sequence[str]) -> TokenFile:
     head = file.read(0, HEAD_BYTES)
     if head.startswith(magics.NPY):
         array = read_arrays("npy", file, location.cache, False)[""]
         if _is_stream(array):
-            return Stream(array, "its .npy header")
+            return TokenFile(array, "its .npy header")
     _refuse_other_format(file, head)
     header = read_header(file, head)
-    if header is None and isinstance(index, Header):
+    if header is None and isinstance(index, TokenHeader):
         header = index
     if header is not None:
-        return Stream(StoredArray(file, header.start, header.dtype, (count_tokens(file, header),)), header.witness)
+        return TokenFile(StoredArray(file, header.start, header.dtype, (count_tokens(file, header),)), header.witness)
     return _raw_stream(file, head, declared, index if isinstance(index, str) else None)
 
 
@@ -149,7 +149,7 @@ def _refuse_other_format(file: File, head: bytes) -> None:
         )
 
 
-def _raw_stream(file: File, head: bytes, declared: Sequence[str], doubt: str | None) -> Stream:
+def _raw_stream(file: File, head: bytes, declared: Sequence[str], doubt: str | None) -> TokenFile:
     dtype = declared[0] if declared else DEFAULT_DTYPE
     if "int" not in dtype:
         raise LatentsError(
@@ -164,7 +164,7 @@ def _raw_stream(file: File, head: bytes, declared: Sequence[str], doubt: str | N
         )
     array = StoredArray(file, 0, dtype, (count,))
     if declared:
-        return Stream(array, None, doubt_declared(head, dtype))
+        return TokenFile(array, None, doubt_declared(head, dtype))
     likely = likely_dtype(head)
     if ITEM_SIZES[likely] > ITEM_SIZES[dtype]:
         raise LatentsError(
@@ -173,10 +173,10 @@ def _raw_stream(file: File, head: bytes, declared: Sequence[str], doubt: str | N
         )
     if likely != dtype:
         doubt = "its bytes look like text, which would be uint8 tokens"
-    return Stream(array, None, doubt)
+    return TokenFile(array, None, doubt)
 
 
-def _check_defaults(streams: Sequence[Stream]) -> None:
+def _check_defaults(streams: Sequence[TokenFile]) -> None:
     """Refuse the default dtype where other files record another, and warn where it is in doubt."""
     guessed = [stream for stream in streams if stream.witness is None and stream.array.shape[0]]
     if not guessed:
@@ -196,7 +196,7 @@ def _check_defaults(streams: Sequence[Stream]) -> None:
         )
 
 
-def _check_declarations(streams: Sequence[Stream], declared: Sequence[str]) -> None:
+def _check_declarations(streams: Sequence[TokenFile], declared: Sequence[str]) -> None:
     """A declaration may differ from what is recorded only in its sign, and only if that changes no token."""
     recorded = {stream.array.dtype: stream for stream in reversed(streams) if stream.witness is not None}
     for stored, stream in recorded.items():

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 
 from lightning_latents.errors import LatentsError
 from lightning_latents.loading.shards.cached import CachedShards
-from lightning_latents.loading.shards.schedule import PLANNED_ROWS, Schedule
+from lightning_latents.loading.shards.schedule import PLANNED_ROWS, ShardSchedule
 from lightning_latents.order.plan import Plan
 from lightning_latents.storage.cache.folder import SHARDS, CacheFolder, NoRoom
 from lightning_latents.storage.cache.shard import CachedShard
@@ -86,7 +86,7 @@ class Downloads:
         return self.has_all
 
     def _follow_plan(self) -> None:
-        schedule = Schedule(self._shards, self._plan, range(self._next_batch, self._batches.stop))
+        schedule = ShardSchedule(self._shards, self._plan, range(self._next_batch, self._batches.stop))
         folders = {source.cache.folder(SHARDS) for source in self._shards.sources.values()}
         with ExitStack() as stack:
             publishers = {folder: stack.enter_context(folder.leases.schedule()) for folder in folders}
@@ -104,7 +104,7 @@ class Downloads:
                     self._wake.wait(_LONGEST_PAUSE)  # others may make room meanwhile
                 time.sleep(_SHORTEST_PAUSE)
 
-    def _look_further(self, schedule: Schedule, distances: Distances, next_batch: int) -> bool:
+    def _look_further(self, schedule: ShardSchedule, distances: Distances, next_batch: int) -> bool:
         """Plan more, if that is of use. The more is planned, the less urgent the rest, so a call adds a quarter."""
         known_bytes = self._shards.sizes[[shard for _, shard in distances]].sum()
         known_rows = schedule.rows_ahead(next_batch)

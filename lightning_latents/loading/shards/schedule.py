@@ -18,7 +18,7 @@ class _Visit:
     last: int
 
 
-class Schedule:
+class ShardSchedule:
     """The coming visits to each shard, as far as they are planned: at most to the end of the next epoch.
 
     Batches are numbered as in this epoch's plan, and on through the next one's. `next_batch` is the first unread one.

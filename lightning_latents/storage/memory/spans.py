@@ -78,11 +78,11 @@ class Spans:
             raise IndexError("A byte range lies outside its span.")
         return Spans(self.addresses + offsets, sizes, self.owners)
 
-    def rows(self, size: int) -> "Rows":
+    def rows(self, size: int) -> "EvenSpans":
         """The first `size` bytes of each span, checked once for many copies."""
         if len(self) and self.sizes.min() < size:
             raise IndexError("A span is shorter than the bytes to gather.")
-        return Rows(self.addresses, size, self.owners)
+        return EvenSpans(self.addresses, size, self.owners)
 
     def gather(self, size: int, out: Bytes | None = None) -> Bytes:
         """Copy the first `size` bytes of each span into a row of a matrix, in one call that releases the GIL."""
@@ -122,7 +122,7 @@ class Spans:
         lasts = lasts[crosses]
         excess = excess[crosses]
         addresses[lasts] -= excess
-        pieces = Rows(addresses, piece, self.owners).copy(slice(None))
+        pieces = EvenSpans(addresses, piece, self.owners).copy(slice(None))
         if len(lasts):
             rotation = (np.arange(piece) + excess[:, None]) % piece
             pieces[lasts] = np.take_along_axis(pieces[lasts], rotation, axis=1)
@@ -140,7 +140,7 @@ def out_of_range(offsets: Ints | int, sizes: Ints | int, limits: Ints | int) -> 
     return np.asarray((np.minimum(offsets, sizes) < 0) | (sizes > limits - np.asarray(offsets)))
 
 
-class Rows:
+class EvenSpans:
     """Spans of one size, as indices into a window on all memory between the lowest and the highest of them."""
 
     def __init__(self, addresses: Ints, size: int, owners: object) -> None:
@@ -156,7 +156,7 @@ class Rows:
                 self._window = np.asarray(_Window(start, length, size))
 
     def __reduce__(self) -> Any:
-        raise TypeError("Rows hold addresses, which mean nothing in another process.")
+        raise TypeError("These spans hold addresses, which mean nothing in another process.")
 
     def copy(self, which: slice, out: Bytes | None = None) -> Bytes:
         """Some of the rows as a matrix, in one call that releases the GIL."""
@@ -179,11 +179,11 @@ class Rows:
         if not self._size or not len(addresses):
             return np.empty((len(addresses), self._size), np.uint8) if out is None else out
         if len(addresses) < len(self._addresses):
-            return Rows(addresses, self._size, self._owners).copy(slice(None), out)
+            return EvenSpans(addresses, self._size, self._owners).copy(slice(None), out)
         out = np.empty((len(addresses), self._size), np.uint8) if out is None else out
         is_low = addresses <= (int(addresses.min()) + int(addresses.max())) // 2
         for half in (is_low, ~is_low):
-            out[half] = Rows(addresses[half], self._size, self._owners).copy(slice(None))
+            out[half] = EvenSpans(addresses[half], self._size, self._owners).copy(slice(None))
         return out
 
 
