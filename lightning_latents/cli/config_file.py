@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.tables.saved_text import to_utf8
+from lightning_latents.formats.tables.text.saved_text import to_utf8
 from lightning_latents.trainer.splits import SPLITS
 
 

@@ -20,7 +20,7 @@ from lightning_latents.dataset.source import OpenSource, open_source
 from lightning_latents.dataset.split.hold_out import record_held_out, split_sources
 from lightning_latents.errors import LatentsError, examples, printable, warn
 from lightning_latents.order.groups import groups
-from lightning_latents.order.records import HeldOut, Split
+from lightning_latents.order.saving.records import HeldOut, Split
 from lightning_latents.order.selection import Selection
 from lightning_latents.storage.files.fileset import FileSet
 from lightning_latents.storage.memory.page_hints import available_memory

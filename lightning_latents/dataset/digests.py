@@ -19,7 +19,7 @@ from lightning_latents.dataset.views import identity, is_joined, origin
 from lightning_latents.formats.base import FileSeries, Table, spread
 from lightning_latents.formats.derived import ColumnWriter, derive
 from lightning_latents.order.hashing import digest
-from lightning_latents.order.records import Content, Landmark
+from lightning_latents.order.saving.records import Content, Landmark
 from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.files.base import File
 

@@ -16,11 +16,11 @@ from lightning_latents.dataset.fields.reader import SourceReader
 from lightning_latents.dataset.fields.schema import stack_within_buckets
 from lightning_latents.dataset.split.leaks import TodaysSource, refuse_leaks
 from lightning_latents.formats.base import spread
-from lightning_latents.order.changes import weight_shares
 from lightning_latents.order.groups import groups
 from lightning_latents.order.recipe import Lane, Recipe, Settings, SourceFacts
+from lightning_latents.order.saving.changes import weight_shares
+from lightning_latents.order.saving.state import State
 from lightning_latents.order.selection import AllRows, Selection
-from lightning_latents.order.state import State
 from lightning_latents.storage.files.fileset import FileSet
 from lightning_latents.storage.remote.ranges import probing
 

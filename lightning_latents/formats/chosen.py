@@ -7,8 +7,8 @@ from typing import cast
 
 from lightning_latents.config import Choice, Field, Source
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.arrays import magics
 from lightning_latents.formats.arrays.blobs import refuse_lfs_pointer
+from lightning_latents.formats.arrays.parsers import magics
 from lightning_latents.formats.names import OWN_SOURCES, format_of, is_series, refuse_mixed_splits, split_name
 from lightning_latents.formats.registry import ARRAY_FORMATS, FILE_FORMATS, FORMATS, PATH_EXTENSIONS
 from lightning_latents.formats.samples.listing import Walk

@@ -15,18 +15,18 @@ from lightning_latents.dataset.dataset import LatentDataset
 from lightning_latents.dataset.fields.schema import schema_of
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.errors import LatentsError, warn
-from lightning_latents.loading.agreement import DataRank, agreement
+from lightning_latents.loading.distributed.agreement import DataRank, agreement
+from lightning_latents.loading.distributed.ranks import find_ranks_per_node, warn_of_model_parallelism
 from lightning_latents.loading.log import logger
 from lightning_latents.loading.options import Function, Options
 from lightning_latents.loading.pipeline import Pipeline
 from lightning_latents.loading.place import LoaderPlace, Place, Placement, TrainerPlace
-from lightning_latents.loading.ranks import find_ranks_per_node, warn_of_model_parallelism
 from lightning_latents.order.cursor import Cursor
-from lightning_latents.order.evaluation import EvaluationPlan
-from lightning_latents.order.plan import Plan
+from lightning_latents.order.plans.evaluation import EvaluationPlan
+from lightning_latents.order.plans.plan import Plan
+from lightning_latents.order.plans.training import TrainingPlan, whole_epoch
 from lightning_latents.order.recipe import Layout
-from lightning_latents.order.state import State
-from lightning_latents.order.training import TrainingPlan, whole_epoch
+from lightning_latents.order.saving.state import State
 
 _MOST_LISTED_BUCKETS = 8
 

@@ -13,13 +13,13 @@ from lightning_latents.config.values import one_of, whole
 from lightning_latents.dataset.dataset import LatentDataset
 from lightning_latents.errors import LatentsError, warn
 from lightning_latents.loading.assignments import Step, is_same, warn_of_assignment
+from lightning_latents.loading.distributed.ranks import find_rank, given_ranks
 from lightning_latents.loading.feed import EvaluationFeed, Feed, TrainingFeed
 from lightning_latents.loading.frameworks.internals import is_iterated_by_trainer
 from lightning_latents.loading.frameworks.live_count import LiveCount
 from lightning_latents.loading.frameworks.samplers import RankBatchSampler, RankSampler
 from lightning_latents.loading.options import Batching, Options
 from lightning_latents.loading.place import Placement
-from lightning_latents.loading.ranks import find_rank, given_ranks
 
 _FEEDS_METHODS = ("state_dict", "load_state_dict", "set_epoch", "check_ranks", "close")
 

@@ -9,7 +9,7 @@ from lightning_latents.arrays import Ints
 from lightning_latents.dataset.batch.chunk import Allocate, Batch, Chunk
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.loading.options import Options
-from lightning_latents.order.plan import Draws, Plan
+from lightning_latents.order.plans.plan import Draws, Plan
 
 # Each chunk has this many times the batches of the one before, up to the bounds below.
 _GROWTH = 4

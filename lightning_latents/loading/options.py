@@ -11,7 +11,7 @@ from lightning_latents.config.values import flag, is_list, number, one_of, settl
 from lightning_latents.dataset.fields.schema import METADATA_FIELDS
 from lightning_latents.errors import LatentsError
 from lightning_latents.order.recipe import Settings
-from lightning_latents.order.resume import OnDataChange
+from lightning_latents.order.saving.resume import OnDataChange
 
 Function = Callable[..., Any]
 

@@ -17,7 +17,7 @@ from lightning_latents.loading.shards import CachedShards, ShardPrefetcher
 from lightning_latents.loading.threads import Copied, Threads
 from lightning_latents.loading.user_code.finisher import Finished, Finisher
 from lightning_latents.loading.workers.pool import Workers
-from lightning_latents.order.plan import Plan
+from lightning_latents.order.plans.plan import Plan
 
 _FILES_CHECKED_BETWEEN_EPOCHS = 128  # that is when people replace them
 

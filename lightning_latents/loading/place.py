@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import torch
 
 from lightning_latents.errors import warn
+from lightning_latents.loading.distributed.ranks import find_rank
 from lightning_latents.loading.options import Batching
-from lightning_latents.loading.ranks import find_rank
 from lightning_latents.order.cursor import Cursor
 from lightning_latents.order.recipe import Layout
-from lightning_latents.order.state import State
+from lightning_latents.order.saving.state import State
 
 
 @dataclass(frozen=True)

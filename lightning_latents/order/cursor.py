@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from lightning_latents.order.plans.training import TrainingPlan, plan_epoch
 from lightning_latents.order.recipe import Layout, Recipe
-from lightning_latents.order.resume import OnDataChange, resume
-from lightning_latents.order.state import State
-from lightning_latents.order.training import TrainingPlan, plan_epoch
+from lightning_latents.order.saving.resume import OnDataChange, resume
+from lightning_latents.order.saving.state import State
 
 
 class Cursor:

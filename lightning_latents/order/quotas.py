@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import replace
 from fractions import Fraction
 
-from lightning_latents.order.interleave import deal
 from lightning_latents.order.recipe import Layout, Recipe
-from lightning_latents.order.state import LaneState, State
+from lightning_latents.order.saving.state import LaneState, State
+from lightning_latents.order.shuffles.interleave import deal
 
 
 def lanes_by_bucket(state: State) -> dict[str, list[int]]:

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from lightning_latents.arrays import Ints
 from lightning_latents.config import BlockShuffle
-from lightning_latents.order.records import Content, HeldOut
+from lightning_latents.order.saving.records import Content, HeldOut
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import numpy as np
 
 from lightning_latents.arrays import Ints, Mask
 from lightning_latents.order.hashing import Stream, below, hash_arrays, hash_int
-from lightning_latents.order.interleave import scaled_divmod
-from lightning_latents.order.records import Split
+from lightning_latents.order.saving.records import Split
+from lightning_latents.order.shuffles.interleave import scaled_divmod
 
 
 class Selection(ABC):

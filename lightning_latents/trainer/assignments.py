@@ -6,8 +6,8 @@ from typing import Any
 
 from lightning_latents.config import as_sources
 from lightning_latents.loading.assignments import is_same, warn_of_assignment
+from lightning_latents.loading.distributed.ranks import find_rank
 from lightning_latents.loading.options import FUNCTION_OPTIONS, Options
-from lightning_latents.loading.ranks import find_rank
 from lightning_latents.trainer.splits import SPLITS
 
 _RANKS = ("rank", "world_size")

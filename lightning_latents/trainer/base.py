@@ -10,16 +10,16 @@ from typing import Any, ClassVar, Literal
 from lightning_latents.config import BlockShuffle, Sources
 from lightning_latents.config.values import whole
 from lightning_latents.errors import LatentsError, warn
-from lightning_latents.loading.agreement import agree_patiently
 from lightning_latents.loading.assignments import Step
+from lightning_latents.loading.distributed.agreement import agree_patiently
+from lightning_latents.loading.distributed.ranks import given_ranks
 from lightning_latents.loading.feed import EvaluationFeed, Feed, TrainingFeed
 from lightning_latents.loading.frameworks.samplers import RankSampler, UnshuffledRankSampler
 from lightning_latents.loading.loader import LatentLoader, feed_of, loader_of, set_placement
 from lightning_latents.loading.options import Batching, Options
 from lightning_latents.loading.place import Placement
-from lightning_latents.loading.ranks import given_ranks
-from lightning_latents.order.state import State
-from lightning_latents.order.training import largest_global_batch
+from lightning_latents.order.plans.training import largest_global_batch
+from lightning_latents.order.saving.state import State
 from lightning_latents.trainer.assignments import AssignmentWatch
 from lightning_latents.trainer.internals import AbsentLoader, is_tuning_batch_size
 from lightning_latents.trainer.resume.hooks import ResumeHooks

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from lightning_latents import Field, LatentsError
-from lightning_latents.formats.arrays import blobs, zips
+from lightning_latents.formats.arrays import blobs
+from lightning_latents.formats.arrays.parsers import zips
 from tests.formats.arrays_support import (
     column,
     deflated_npz,

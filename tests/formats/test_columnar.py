@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from lightning_latents import Field, LatentDataset, Source
-from lightning_latents.formats.tables import decoded
+from lightning_latents.formats.tables.arrow import decoded
 from tests.formats.arrays_support import arrow_of, column, encode, latent, latents, refused, write, write_one
 from tests.formats.indexed_support import assert_same, pick, random_array, random_text, read_all, read_shuffled
 

@@ -10,7 +10,7 @@ import torch
 
 from lightning_latents import Field, LatentDataset, LatentsError, Source
 from lightning_latents.dtypes import ITEM_SIZES
-from lightning_latents.formats.arrays import npy
+from lightning_latents.formats.arrays.parsers import npy
 from tests.formats.arrays_support import (
     column,
     deflated_npz,

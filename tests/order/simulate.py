@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from lightning_latents.config import BlockShuffle
 from lightning_latents.order.cursor import Cursor
 from lightning_latents.order.recipe import Lane, Layout, Recipe, Settings, SourceFacts
-from lightning_latents.order.state import State
+from lightning_latents.order.saving.state import State
 
 
 def recipe(*sources, weights=None, shard_rows=7, names=None, **settings):

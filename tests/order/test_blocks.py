@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_latents import BlockShuffle
-from lightning_latents.order import training
-from lightning_latents.order.blocks import BlockPass
 from lightning_latents.order.cursor import Cursor
 from lightning_latents.order.hashing import hash_arrays
+from lightning_latents.order.plans import training
 from lightning_latents.order.recipe import Layout
+from lightning_latents.order.shuffles.blocks import BlockPass
 from tests.order.simulate import recipe, rows_of, run
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from lightning_latents import BlockShuffle, LatentsError
 from lightning_latents.order.recipe import Layout
-from lightning_latents.order.state import State
+from lightning_latents.order.saving.state import State
 from tests.order.simulate import every_row, identities, recipe, rows_of, run, shuffles, trained
 
 ALL_ROWS = Layout(3, drop_last=False)

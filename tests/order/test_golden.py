@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from lightning_latents import BlockShuffle
-from lightning_latents.order.evaluation import EvaluationPlan
 from lightning_latents.order.hashing import hash_int, hash_text
-from lightning_latents.order.permutation import permute
+from lightning_latents.order.plans.evaluation import EvaluationPlan
 from lightning_latents.order.recipe import Layout
 from lightning_latents.order.selection import AllRows, Share
+from lightning_latents.order.shuffles.permutation import permute
 from tests.order.simulate import batches_of, recipe, run
 
 LAYOUT = Layout(2, 0, 2, drop_last=False)

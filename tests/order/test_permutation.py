@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from lightning_latents.order.hashing import hash_arrays, hash_int
-from lightning_latents.order.permutation import permute
+from lightning_latents.order.shuffles.permutation import permute
 
 SIZES = sorted({1, 2, 5, *(2**k + offset for k in range(1, 18) for offset in (-1, 0, 1))})
 

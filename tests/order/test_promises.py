@@ -6,7 +6,7 @@ from dataclasses import replace
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from lightning_latents.order.evaluation import EvaluationPlan
+from lightning_latents.order.plans.evaluation import EvaluationPlan
 from lightning_latents.order.recipe import Layout
 from tests.order.simulate import (
     batches_of,

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lightning_latents import Join, LatentDataset, LatentsError, Source
-from lightning_latents.storage.remote import aws
+from lightning_latents.storage.remote.connection import aws
 from tests.remote.proxy import Handler, Quiet, serving
 from tests.remote.servers import ENVIRONMENT
 from tests.remote.support import checked_ids, flat, heavy, loader_of

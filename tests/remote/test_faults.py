@@ -10,7 +10,7 @@ import pytest
 
 from lightning_latents import LatentDataset, LatentsError, Source
 from lightning_latents.formats.latents.manifest import MANIFEST
-from lightning_latents.storage.remote import retries
+from lightning_latents.storage.remote.connection import retries
 from lightning_latents.storage.remote.ranges import in_parallel
 from lightning_latents.storage.remote.store import Store
 from tests.remote.proxy import FAULTS

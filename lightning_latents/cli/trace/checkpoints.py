@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.order.state import State
+from lightning_latents.order.saving.state import State
 from lightning_latents.trainer.resume.progress import Progress, read_checkpoint
 
 _DEEPEST_STATE = 4

@@ -11,10 +11,10 @@ import numpy as np
 from lightning_latents.cli.output import show
 from lightning_latents.cli.trace.inputs import TracedRun, read_run
 from lightning_latents.errors import LatentsError
+from lightning_latents.order.plans.training import TrainingPlan, whole_epoch
 from lightning_latents.order.quotas import at_epoch, first_state
-from lightning_latents.order.resume import resume
-from lightning_latents.order.state import State
-from lightning_latents.order.training import TrainingPlan, whole_epoch
+from lightning_latents.order.saving.resume import resume
+from lightning_latents.order.saving.state import State
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

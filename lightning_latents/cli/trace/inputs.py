@@ -13,8 +13,8 @@ from lightning_latents.loading.loader import default_options
 from lightning_latents.loading.options import Batching
 from lightning_latents.loading.place import Placement
 from lightning_latents.order.recipe import Layout, Settings
-from lightning_latents.order.resume import OnDataChange
-from lightning_latents.order.state import State
+from lightning_latents.order.saving.resume import OnDataChange
+from lightning_latents.order.saving.state import State
 from lightning_latents.trainer.splits import Splits
 
 # The other options, such as transforms, are not needed to find a step's rows.

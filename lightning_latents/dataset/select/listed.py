@@ -14,10 +14,10 @@ from lightning_latents.config import Source
 from lightning_latents.dataset.join.names import ROW
 from lightning_latents.dataset.select.entries import Entries
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.arrays import npy
+from lightning_latents.formats.arrays.parsers import npy
 from lightning_latents.formats.base import Table
 from lightning_latents.formats.tables.opener import is_columnar
-from lightning_latents.formats.tables.saved_text import to_utf8
+from lightning_latents.formats.tables.text.saved_text import to_utf8
 from lightning_latents.storage.files.base import File
 from lightning_latents.storage.files.location import find_location
 

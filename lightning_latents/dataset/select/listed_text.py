@@ -31,8 +31,8 @@ from lightning_latents.dataset.select.entries import Entries
 from lightning_latents.dataset.views import is_fetched, origin
 from lightning_latents.errors import LatentsError, examples, warn
 from lightning_latents.formats.detect import open_table
-from lightning_latents.formats.tables.delimited import read_delimited
 from lightning_latents.formats.tables.pandas_index import leading_index_columns
+from lightning_latents.formats.tables.text.delimited import read_delimited
 
 # `np.savetxt` writes 7 as 7.000000000000000000e+00.
 _NUMERAL = r"^-?[0-9]{1,15}(\.[0-9]*(e\+0?[0-9]|e\+1[0-4])?)?$"

@@ -10,7 +10,7 @@ from lightning_latents.dataset.split.overlap import refuse_overlap
 from lightning_latents.dataset.split.shared_joins import warn_of_shared_joins
 from lightning_latents.errors import LatentsError, examples, warn
 from lightning_latents.formats.base import spread
-from lightning_latents.order.records import HeldOut, Split
+from lightning_latents.order.saving.records import HeldOut, Split
 from lightning_latents.order.selection import Selection, split_rows
 
 # A state lists so many held-out rows of a filtered source at most, and fewer for each where there are many sources.

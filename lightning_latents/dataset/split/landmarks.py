@@ -14,7 +14,7 @@ from lightning_latents.dataset.fields.declared import stored_names
 from lightning_latents.dataset.source import OpenSource
 from lightning_latents.dataset.views import is_joined
 from lightning_latents.errors import LatentsError
-from lightning_latents.order.records import HeldOut, Landmark
+from lightning_latents.order.saving.records import HeldOut, Landmark
 from lightning_latents.storage.remote.ranges import probing
 
 # A local source below both limits is searched whole. Of a larger one, only the likeliest rows are looked at.

@@ -15,9 +15,9 @@ from lightning_latents.dataset.select.row_lists import checksum_of
 from lightning_latents.dataset.source import OpenSource, fingerprint_of
 from lightning_latents.dataset.split.landmarks import LandmarkSearch, Sightings
 from lightning_latents.errors import LatentsError, examples, warn
-from lightning_latents.order.changes import is_same_data, match_sources
 from lightning_latents.order.recipe import SourceFacts
-from lightning_latents.order.records import HeldOut, Split
+from lightning_latents.order.saving.changes import is_same_data, match_sources
+from lightning_latents.order.saving.records import HeldOut, Split
 from lightning_latents.order.selection import AllRows, Run, Selection, split_rows, subsampled
 
 # Each of today's changed sources is compared with so many changed ones of the state, those of its own name first.

@@ -1,10 +1,15 @@
 """Open files of arrays in the layout that the source gives, or else in the one that `layout.py` chooses."""
 
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.arrays.axes import doubt_ranks, refuse_lost_axis
-from lightning_latents.formats.arrays.layout import HOW_NAMES_COMBINE, choose_layout, doubt_stacked, refuse_records
-from lightning_latents.formats.arrays.open import read_shards
-from lightning_latents.formats.arrays.stacked import StackedTable
+from lightning_latents.formats.arrays.layouts.layout import (
+    HOW_NAMES_COMBINE,
+    choose_layout,
+    doubt_stacked,
+    refuse_records,
+)
+from lightning_latents.formats.arrays.stacking.axes import doubt_ranks, refuse_lost_axis
+from lightning_latents.formats.arrays.stacking.open import read_shards
+from lightning_latents.formats.arrays.stacking.stacked import StackedTable
 from lightning_latents.formats.base import FileLayout, Table
 from lightning_latents.formats.chosen import ChosenFiles
 from lightning_latents.formats.names import pattern_of

@@ -14,8 +14,8 @@ import numpy as np
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Source
 from lightning_latents.errors import LatentsError, examples, warn
-from lightning_latents.formats.arrays import zips
 from lightning_latents.formats.arrays.blobs import MOST_FIELDS
+from lightning_latents.formats.arrays.parsers import zips
 from lightning_latents.formats.arrays.stored import StoredArray, field_of
 from lightning_latents.formats.base import Cells, Checksum, FileSeries, StoredField, Table, spread
 from lightning_latents.formats.chosen import ChosenFiles

@@ -7,8 +7,8 @@ from functools import cached_property, partial
 from typing import BinaryIO
 
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.arrays import zips
 from lightning_latents.formats.arrays.blobs import Blob, Buffered, outermost
+from lightning_latents.formats.arrays.parsers import zips
 from lightning_latents.formats.arrays.readers import Reader, reader_for
 from lightning_latents.formats.arrays.stored import Comparison, StoredArray
 from lightning_latents.formats.registry import ARRAY_FORMATS, load

@@ -7,7 +7,6 @@ import zlib
 from typing import BinaryIO
 
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.arrays import magics
 from lightning_latents.formats.arrays.blobs import (
     LONGEST_NAME,
     Blob,
@@ -17,6 +16,7 @@ from lightning_latents.formats.arrays.blobs import (
     member_label,
     not_valid,
 )
+from lightning_latents.formats.arrays.parsers import magics
 from lightning_latents.storage.files.base import File
 
 _PIECE_BYTES = 2**22

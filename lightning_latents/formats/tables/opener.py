@@ -5,7 +5,7 @@ from lightning_latents.errors import LatentsError
 from lightning_latents.formats.base import Table
 from lightning_latents.formats.chosen import ChosenFiles
 from lightning_latents.formats.names import format_of
-from lightning_latents.formats.tables.text_table import TextTable, text_format
+from lightning_latents.formats.tables.text.text_table import TextTable, text_format
 from lightning_latents.storage.files.location import Location
 
 
@@ -15,7 +15,7 @@ def is_columnar(name: str) -> bool:
 
 def open_columnar(files: ChosenFiles) -> Table:
     # It imports pyarrow, and `find_text` is asked about sources of every format.
-    from lightning_latents.formats.tables.columnar import ColumnarTable
+    from lightning_latents.formats.tables.arrow.columnar import ColumnarTable
 
     return ColumnarTable(files.format, files.location, files.as_shards(), files.wanted())
 

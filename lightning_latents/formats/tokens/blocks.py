@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from lightning_latents.formats.arrays.stacked import StackedTable
+from lightning_latents.formats.arrays.stacking.stacked import StackedTable
 from lightning_latents.formats.arrays.stored import StoredArray
 from lightning_latents.formats.base import FileSeries
 

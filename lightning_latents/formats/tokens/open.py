@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.arrays.open import read_shards
+from lightning_latents.formats.arrays.stacking.open import read_shards
 from lightning_latents.formats.chosen import ChosenFiles
 from lightning_latents.formats.indexed import indexed_format
 from lightning_latents.formats.tokens.blocks import FIELD, TokenTable

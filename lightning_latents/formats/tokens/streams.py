@@ -14,9 +14,9 @@ import numpy.typing as npt
 
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError, examples, warn
-from lightning_latents.formats.arrays import magics
 from lightning_latents.formats.arrays.blobs import refuse_lfs_pointer
-from lightning_latents.formats.arrays.mappable import read_arrays
+from lightning_latents.formats.arrays.parsers import magics
+from lightning_latents.formats.arrays.stacking.mappable import read_arrays
 from lightning_latents.formats.arrays.stored import StoredArray
 from lightning_latents.formats.tokens import megatron
 from lightning_latents.formats.tokens.blocks import FIELD

@@ -9,7 +9,7 @@ from torch.utils.data import DistributedSampler, SequentialSampler
 from lightning_latents.errors import LatentsError
 from lightning_latents.loading.assignments import is_same, warn_of_assignment
 from lightning_latents.loading.feed import Feed
-from lightning_latents.order.plan import Draws, Plan
+from lightning_latents.order.plans.plan import Draws, Plan
 
 _BATCHES_AT_ONCE = 64
 _WAY_OUT = "Make a new LatentLoader with that value."

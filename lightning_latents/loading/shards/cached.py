@@ -8,7 +8,7 @@ from lightning_latents.arrays import Ints, Mask
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.formats.base import Table
 from lightning_latents.order.groups import groups
-from lightning_latents.order.plan import Plan
+from lightning_latents.order.plans.plan import Plan
 from lightning_latents.order.recipe import Lane
 from lightning_latents.storage.cache.cache import Cache, sizes_in_cache
 from lightning_latents.storage.cache.folder import SHARDS

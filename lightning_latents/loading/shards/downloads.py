@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from lightning_latents.errors import LatentsError
 from lightning_latents.loading.shards.cached import CachedShards
 from lightning_latents.loading.shards.schedule import PLANNED_ROWS, ShardSchedule
-from lightning_latents.order.plan import Plan
+from lightning_latents.order.plans.plan import Plan
 from lightning_latents.storage.cache.folder import SHARDS, CacheFolder, NoRoom
 from lightning_latents.storage.cache.shard import CachedShard
 from lightning_latents.storage.files.versions import Outdated

@@ -11,7 +11,7 @@ from lightning_latents.errors import LatentsError
 from lightning_latents.loading.shards.cached import CachedShards, Visits
 from lightning_latents.loading.shards.downloads import Downloads
 from lightning_latents.loading.shards.room import check_room, ranks_of_node, window_bytes
-from lightning_latents.order.plan import Plan
+from lightning_latents.order.plans.plan import Plan
 from lightning_latents.storage.cache.leases import Lease
 
 # Of the cache's room, what a node's ranks lease if that is more than their windows. Validation may need the rest.

@@ -5,7 +5,7 @@ import math
 from lightning_latents.config import BlockShuffle
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.loading.shards.cached import CachedShards, CachedSource
-from lightning_latents.order.plan import Plan
+from lightning_latents.order.plans.plan import Plan
 from lightning_latents.storage.cache.folder import SHARDS
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lightning_latents.loading.shards.cached import CachedShards
-from lightning_latents.order.plan import Plan
+from lightning_latents.order.plans.plan import Plan
 
 PLANNED_ROWS = 16_384  # at a time
 

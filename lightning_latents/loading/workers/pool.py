@@ -18,7 +18,7 @@ from lightning_latents.loading.shards import CachedShards, ShardPrefetcher
 from lightning_latents.loading.user_code.finisher import Finished, Finisher
 from lightning_latents.loading.workers.slots import Slots
 from lightning_latents.loading.workers.worker import Task, Worker, start_worker
-from lightning_latents.order.plan import Plan
+from lightning_latents.order.plans.plan import Plan
 
 
 class Workers:

@@ -6,9 +6,9 @@ from functools import partial
 from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.cache.fetched import FetchedFile
 from lightning_latents.storage.files.base import HEAD_BYTES, File, LocalFile
+from lightning_latents.storage.remote.connection.transport import Stat
 from lightning_latents.storage.remote.openings import shared_bytes
 from lightning_latents.storage.remote.store import Store, identity
-from lightning_latents.storage.remote.transport import Stat
 
 StoredHead = tuple[LocalFile, int]  # a file of the cache, and where an object's first `HEAD_BYTES` lie in it
 

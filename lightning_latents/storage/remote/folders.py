@@ -9,11 +9,11 @@ from typing import BinaryIO, NamedTuple
 from lightning_latents.errors import LatentsError
 from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.files.base import HEAD_BYTES, File, Folder, is_hidden
+from lightning_latents.storage.remote.connection.retries import Forbidden
+from lightning_latents.storage.remote.connection.transport import Stat
 from lightning_latents.storage.remote.files import DeferredFile, RemoteFile, StoredHead
 from lightning_latents.storage.remote.ranges import in_parallel
-from lightning_latents.storage.remote.retries import Forbidden
 from lightning_latents.storage.remote.store import Store
-from lightning_latents.storage.remote.transport import Stat
 
 # Asking about each file is cheapest for a few, and a listing for many. Likewise for one listing of all sub-folders.
 _MOST_QUESTIONS_PER_FOLDER = 4

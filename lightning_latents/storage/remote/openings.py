@@ -28,8 +28,8 @@ from lightning_latents.errors import LatentsError
 from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.cache.folder import file_name
 from lightning_latents.storage.cache.owners import boot_id
-from lightning_latents.storage.remote.clients import store_variables
-from lightning_latents.storage.remote.retries import Forbidden
+from lightning_latents.storage.remote.connection.clients import store_variables
+from lightning_latents.storage.remote.connection.retries import Forbidden
 
 Result = TypeVar("Result")
 

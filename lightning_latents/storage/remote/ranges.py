@@ -13,7 +13,7 @@ from lightning_latents.arrays import Ints
 from lightning_latents.storage.cache.fetched import FetchedFile
 from lightning_latents.storage.files.base import File
 from lightning_latents.storage.memory.spans import Spans
-from lightning_latents.storage.remote.retries import abandoned
+from lightning_latents.storage.remote.connection.retries import abandoned
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -7,12 +7,12 @@ from typing import Any
 
 from lightning_latents.config.values import number, whole
 from lightning_latents.errors import LatentsError
-from lightning_latents.storage.remote.clients import is_web
-from lightning_latents.storage.remote.failures import Cause, Failure
-from lightning_latents.storage.remote.helpers import send
+from lightning_latents.storage.remote.connection.clients import is_web
+from lightning_latents.storage.remote.connection.failures import Cause, Failure
+from lightning_latents.storage.remote.connection.helpers import send
+from lightning_latents.storage.remote.connection.retries import Attempts
+from lightning_latents.storage.remote.connection.transport import Request, Stat
 from lightning_latents.storage.remote.openings import shared_answer
-from lightning_latents.storage.remote.retries import Attempts
-from lightning_latents.storage.remote.transport import Request, Stat
 
 SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "http", "https")
 

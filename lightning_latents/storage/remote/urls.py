@@ -10,8 +10,8 @@ from lightning_latents.config.secrets import is_url
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.files.base import Folder
+from lightning_latents.storage.remote.connection.retries import Forbidden
 from lightning_latents.storage.remote.folders import RemoteFolder
-from lightning_latents.storage.remote.retries import Forbidden
 from lightning_latents.storage.remote.store import SCHEMES, Store
 
 

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lightning_latents.order.state import State
-from lightning_latents.order.training import TrainingPlan
+from lightning_latents.order.plans.training import TrainingPlan
+from lightning_latents.order.saving.state import State
 from lightning_latents.trainer.resume.progress import Progress
 from lightning_latents.trainer.resume.steps import BatchStart
 

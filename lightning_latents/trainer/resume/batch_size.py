@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning_latents.order.training import TrainingPlan
+from lightning_latents.order.plans.training import TrainingPlan
 from lightning_latents.trainer.resume.progress import BatchSizes
 
 

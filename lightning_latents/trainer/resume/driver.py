@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning_latents.errors import warn
-from lightning_latents.loading.agreement import agreement
+from lightning_latents.loading.distributed.agreement import agreement
 from lightning_latents.loading.feed import TrainingFeed
 from lightning_latents.loading.loader import LatentLoader
 from lightning_latents.loading.log import logger
 from lightning_latents.loading.place import TrainerPlace
-from lightning_latents.order.resume import resume
-from lightning_latents.order.state import State
-from lightning_latents.order.training import TrainingPlan, plan_epoch
+from lightning_latents.order.plans.training import TrainingPlan, plan_epoch
+from lightning_latents.order.saving.resume import resume
+from lightning_latents.order.saving.state import State
 from lightning_latents.trainer.internals import FitLoop
 from lightning_latents.trainer.resume.account import Account
 from lightning_latents.trainer.resume.batch_size import BatchSizeKeeper

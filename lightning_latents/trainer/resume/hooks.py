@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from lightning_latents.errors import warn
-from lightning_latents.loading.agreement import agreement
+from lightning_latents.loading.distributed.agreement import agreement
 from lightning_latents.loading.feed import TrainingFeed
 from lightning_latents.loading.loader import LatentLoader, feed_of
-from lightning_latents.order.state import State
+from lightning_latents.order.saving.state import State
 from lightning_latents.trainer.internals import FitLoop
 from lightning_latents.trainer.resume.driver import Driver, Fit
 from lightning_latents.trainer.resume.progress import Progress, read_checkpoint, write_checkpoint

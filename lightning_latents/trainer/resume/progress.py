@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from lightning_latents.config.values import one_of, whole
 from lightning_latents.errors import LatentsError
-from lightning_latents.order.state import State
+from lightning_latents.order.saving.state import State
 
 # Lightning files a DataModule's state under its class name, so a subclass or a rename would lose it.
 KEY = "lightning_latents"

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_latents.loading.ranks import has_group
+from lightning_latents.loading.distributed.ranks import has_group
 
 
 class HeldSignals:

@@ -1,0 +1,1 @@
+"""Whether a file is one row or many, where the source does not say."""

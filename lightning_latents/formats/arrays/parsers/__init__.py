@@ -1,0 +1,1 @@
+"""Where the arrays lie in each kind of file."""

@@ -1,0 +1,1 @@
+"""Which rank this is, and whether the ranks agree."""

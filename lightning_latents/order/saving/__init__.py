@@ -1,0 +1,1 @@
+"""The state that checkpoints hold, and how a run goes on from one."""

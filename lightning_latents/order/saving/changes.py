@@ -1,0 +1,145 @@
+"""Match the sources of a saved state with today's, and say how the two differ."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import fields
+from fractions import Fraction
+
+from lightning_latents.errors import examples
+from lightning_latents.order.recipe import Recipe, Settings, SourceFacts
+from lightning_latents.order.saving.state import State
+
+Matches = dict[int, int]  # a place in today's list of sources -> the place in the saved list
+
+# Weights that were divided by their sum, as floats, are still in the same proportions.
+_WEIGHT_TOLERANCE = Fraction(1, 10**6)
+
+# From the surest match to the loosest: what two sources must share, and whether their data must be the same too.
+# The first tells apart two sources with the same data.
+_MATCHING_RULES: tuple[tuple[Callable[[SourceFacts], object], bool], ...] = (
+    (lambda source: (source.name, source.rows), True),
+    (lambda source: source.fingerprint, True),
+    (lambda source: source.rows, True),
+    (lambda source: (source.name, source.fingerprint), False),
+    (lambda source: source.fingerprint, False),
+    (lambda source: (source.name, source.rows), False),
+)
+
+
+def match_sources(saved: Sequence[SourceFacts], today: Sequence[SourceFacts]) -> Matches:
+    matches: Matches = {}
+    for shared, needs_same_data in _MATCHING_RULES:
+        taken = set(matches.values())
+        candidates: dict[object, list[int]] = defaultdict(list)
+        for then, source in enumerate(saved):
+            if then not in taken:
+                candidates[shared(source)].append(then)
+        for now, source in enumerate(today):
+            if now in matches:
+                continue
+            for then in candidates[shared(source)]:
+                if not needs_same_data or is_same_data(saved[then], source):
+                    matches[now] = then
+                    candidates[shared(source)].remove(then)
+                    break
+    return matches
+
+
+def is_same_data(old: SourceFacts, new: SourceFacts) -> bool:
+    return _data_change(old, new) is None
+
+
+def list_changes(saved: State, recipe: Recipe, matches: Matches) -> Iterator[str]:
+    """Each difference, as a part of a sentence."""
+    for setting in fields(Settings):
+        before = getattr(saved.settings, setting.name)
+        after = getattr(recipe.settings, setting.name)
+        if before != after:
+            yield f"{setting.name} was {before!r} and is now {after!r}"
+
+    pairs = [(saved.sources[then], recipe.sources[now]) for now, then in matches.items()]
+    is_reweighted = not _have_same_proportions(pairs)
+    old_buckets = _buckets_by_source((lane.source, lane.bucket, lane.rows) for lane in saved.lanes)
+    new_buckets = _buckets_by_source((lane.source, lane.bucket, lane.rows) for lane in recipe.lanes)
+    taken = set(matches.values())
+    dropped = [source for then, source in enumerate(saved.sources) if then not in taken]
+    for now, new in enumerate(recipe.sources):
+        if now not in matches:
+            yield _arrival(new, dropped)
+            continue
+        old = saved.sources[matches[now]]
+        changes = [_data_change(old, new)]
+        if is_reweighted and old.weight != new.weight:
+            changes.append(f"had {_weight(old)} and now has {_weight(new)}")
+        if saved.settings.bucket_by == recipe.settings.bucket_by:
+            changes.append(_bucket_change(old, new, old_buckets[saved.keys[matches[now]]], new_buckets[now]))
+        yield from (f"source {new.name!r} {change}" for change in changes if change)
+    for source in dropped:
+        yield f"source {source.name!r} ({source.rows:,} rows) is gone"
+
+
+def _data_change(old: SourceFacts, new: SourceFacts) -> str | None:
+    """How the rows of a source or their values differ, if they do."""
+    by_fingerprint = None
+    if old.fingerprint != new.fingerprint:
+        by_fingerprint = (
+            f"has other content or another selection (fingerprint {old.fingerprint} then, {new.fingerprint} now)"
+        )
+    if old.content is None or new.content is None:
+        return by_fingerprint
+    if old.content.is_reordered(new.content):
+        return "has other content: its shards are in another order"
+    if old.content.selection != new.content.selection:
+        return "has other content or another selection: other rows take part"
+    changed = old.content.changed_fields(new.content)
+    if changed:
+        return f"has other content in the files that hold {examples(changed)}"
+    shares_a_field = bool(old.content.fields.keys() & new.content.fields.keys())
+    # A field with no name of its own is called after its file or folder, which may have been renamed.
+    return None if shares_a_field or old.content.shares_a_digest(new.content) else by_fingerprint
+
+
+def _bucket_change(old: SourceFacts, new: SourceFacts, before: dict[str, int], after: dict[str, int]) -> str | None:
+    if before != after:
+        return f"has other buckets ({len(before)} then, {len(after)} now)"
+    if old.content and new.content and old.content.buckets != new.content.buckets:
+        return "has other rows in its buckets"
+    return None
+
+
+def _buckets_by_source(lanes: Iterable[tuple[int, str, int]]) -> dict[int, dict[str, int]]:
+    """For each source, the row count of each bucket."""
+    buckets: dict[int, dict[str, int]] = defaultdict(dict)
+    for source, bucket, rows in lanes:
+        buckets[source][bucket] = rows
+    return buckets
+
+
+def _arrival(new: SourceFacts, dropped: list[SourceFacts]) -> str:
+    """Describe a source that has no match. One of the same name is taken off `dropped`."""
+    for old in dropped:
+        if old.name == new.name:
+            dropped.remove(old)
+            return f"source {new.name!r} had {old.rows:,} rows and now has {new.rows:,}, so it counts as new"
+    return f"source {new.name!r} ({new.rows:,} rows) is new"
+
+
+def _have_same_proportions(pairs: Sequence[tuple[SourceFacts, SourceFacts]]) -> bool:
+    before = weight_shares([old for old, _ in pairs])
+    after = weight_shares([new for _, new in pairs])
+    if before is None or after is None:
+        return before == after
+    return all(abs(one - other) <= _WEIGHT_TOLERANCE * one for one, other in zip(before, after, strict=True))
+
+
+def weight_shares(sources: Sequence[SourceFacts]) -> list[Fraction] | None:
+    """Each weight as a share of their sum, or None for sources without weights."""
+    weights = [source.weight for source in sources if source.weight is not None]
+    if not weights:
+        return None
+    total = sum(weights) or 1
+    return [weight / total for weight in weights]
+
+
+def _weight(source: SourceFacts) -> str:
+    return "no weight" if source.weight is None else f"weight {float(source.weight):.9g}"
