@@ -80,7 +80,7 @@ def _take_http_options(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _amazon_settings(options: dict[str, Any]) -> tuple[dict[str, Any], Provider | None]:
-    from lightning_latents.storage.remote import aws  # botocore is slow to import
+    from lightning_latents.storage.remote.connection import aws  # botocore is slow to import
 
     profile = os.environ.get("AWS_DEFAULT_PROFILE") or os.environ.get("AWS_PROFILE") or "default"
     subject = f"the AWS profile {profile!r}"
