@@ -220,7 +220,7 @@ def test_the_samplers_indices_are_those_of_the_batches(dataset):
 
 
 def test_another_dataloader_built_from_its_parts_is_refused(dataset):
-    with pytest.raises(LatentsError, match="shard the rows twice"):
+    with pytest.raises(LatentsError, match=r"Leave the loader out of `prepare`.* ignore_data_skip=True"):
         next(iter(DataLoader(dataset, batch_sampler=LatentLoader(dataset, batch_size=4).batch_sampler)))
 
 
