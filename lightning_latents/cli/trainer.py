@@ -2,19 +2,18 @@
 
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from jsonargparse import Namespace
 from lightning.pytorch import LightningModule
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, instantiate_class
 
-from lightning_latents.config import as_shuffle, as_sources
 from lightning_latents.errors import LatentsError
+from lightning_latents.loading.options import FUNCTION_OPTIONS
+from lightning_latents.trainer.datamodule import LatentDataModule
 from lightning_latents.trainer.splits import SPLITS
 
 _OUR_DATA = "lightning_latents.LatentDataModule"
-_CHECKS: dict[str, Callable[[Any], object]] = {"shuffle": as_shuffle, **dict.fromkeys(SPLITS, as_sources)}
 
 
 class _CLI(LightningCLI):
@@ -44,11 +43,11 @@ class _CLI(LightningCLI):
         config: Any = self.config[str(self.subcommand)]
         if config.get("data.class_path") != _OUR_DATA:  # a subclass may mean something else by these names
             return None
-        arguments = config.get("data.init_args") or {}
+        arguments = _as_plain(config.get("data.init_args") or {})
         try:
-            for name, check in _CHECKS.items():
-                if arguments.get(name) is not None:
-                    check(_as_plain(arguments[name]))
+            for name in FUNCTION_OPTIONS:
+                _build_our_transforms(arguments.pop(name, None))
+            LatentDataModule(**arguments)
         except LatentsError as error:
             return error
         return None
@@ -58,6 +57,13 @@ def _our_cause(error: BaseException | None) -> LatentsError | None:
     while error is not None and not isinstance(error, LatentsError):
         error = error.__cause__
     return error
+
+
+def _build_our_transforms(configs: Any) -> None:
+    """The user's own classes are left alone, since building one may be slow."""
+    for config in configs if isinstance(configs, list) else [configs]:
+        if isinstance(config, dict) and config.get("class_path", "").startswith("lightning_latents."):
+            instantiate_class((), config)
 
 
 def _as_plain(value: Any) -> Any:

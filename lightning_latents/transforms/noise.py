@@ -81,7 +81,12 @@ def _draw(kind: str, seeds: torch.Tensor, shape: Sequence[int] | None, stream: s
 
 # A compiler cannot trace the hash of a stream's name, and would round fused arithmetic in another way. Calling an
 # operator imports the compiler, which takes seconds, so eager code does without it.
-@torch.library.custom_op("lightning_latents::keyed_draw", mutates_args=())
+@torch.library.custom_op(
+    "lightning_latents::keyed_draw",
+    mutates_args=(),
+    # torch 2.4 cannot infer this from the annotations.
+    schema="(str kind, Tensor seeds, SymInt[] shape, str stream, ScalarType dtype) -> Tensor",
+)
 def _draw_as_one_operator(
     kind: str, seeds: torch.Tensor, shape: Sequence[int], stream: str, dtype: torch.dtype
 ) -> torch.Tensor:
