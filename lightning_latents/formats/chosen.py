@@ -146,7 +146,8 @@ def _advise_by_content(location: Location, names: Sequence[str]) -> str | None:
         return None
     if format in magics.COMPRESSIONS:
         return f"{name!r} is compressed with {format}: decompress it."
-    if format in (None, "zip"):  # Spreadsheets and much else are zips too.
+    is_archive = format in FILE_FORMATS and FILE_FORMATS[format].as_arrays is not None
+    if format is None or is_archive:  # Spreadsheets and much else are zips too.
         return None
     return f'{name!r} is in the format {format!r}: give it, or a glob, as the path, and set format="{format}".'
 

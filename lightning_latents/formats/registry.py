@@ -30,6 +30,8 @@ class FileFormat(Format):
     layouts: tuple[FileLayout, ...] = ("stacked",)
     magic: bytes | None = None  # the first bytes, by which a file with another extension is known
     is_zip: bool = False  # a file is a zip archive, which can hold a CRC for each member
+    # An archive of any files, which is read in this other format if it holds nothing but a few arrays.
+    as_arrays: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class ArrayFormat(FileFormat):
     reader: str  # (Blob, allow_pickle) -> the file's `StoredArray`s by name; a lone one that it does not name is ""
     _: KW_ONLY
     layouts: tuple[FileLayout, ...] = ("stacked", "samples")
+    has_one_array: bool = False  # a file holds one array, and gives it no name
+    is_local_only: bool = False  # its reader needs a file on a disk
     has_one_header: bool = False  # a file's first bytes say where all of its arrays lie
     has_scattered_headers: bool = False  # each array has its own, so listing them takes many small reads
     # Blob -> a function from an array's name to its `Comparison`. Without it, a zip's CRCs are compared all at once.
@@ -67,7 +71,9 @@ FORMATS: dict[str, FileFormat | PathFormat] = {
     "latents": PathFormat("latents.table:open_manifest", "latents.finder:find", "latents.finder:refuse_parent"),
     "mds": PathFormat("mds:open_mds", "indexed:indexed_format", "indexed:refuse_parent"),
     "litdata": PathFormat("litdata:open_litdata", "indexed:indexed_format", "indexed:refuse_parent", has_blocks=True),
-    "npy": ArrayFormat(_ARRAYS, ("npy",), "arrays.parsers.npy:read_arrays", magic=b"\x93NUMPY", has_one_header=True),
+    "npy": ArrayFormat(
+        _ARRAYS, ("npy",), "arrays.parsers.npy:read_arrays", magic=b"\x93NUMPY", has_one_array=True, has_one_header=True
+    ),
     "npz": ArrayFormat(
         _ARRAYS,
         ("npz",),
@@ -79,8 +85,12 @@ FORMATS: dict[str, FileFormat | PathFormat] = {
     "safetensors": ArrayFormat(
         _ARRAYS, ("safetensors", "sft"), "arrays.parsers.safetensors:read_arrays", has_one_header=True
     ),
-    "pt": ArrayFormat(_ARRAYS, ("pt", "pth"), "arrays.parsers.torch_files:read_arrays", is_zip=True),
-    "zip": FileFormat("arrays.opener:open_zips", ("zip",), layouts=("stacked", "samples"), is_zip=True),
+    "pt": ArrayFormat(
+        _ARRAYS, ("pt", "pth"), "arrays.parsers.torch_files:read_arrays", is_zip=True, is_local_only=True
+    ),
+    "zip": FileFormat(
+        "arrays.opener:open_zips", ("zip",), layouts=("stacked", "samples"), is_zip=True, as_arrays="npz"
+    ),
     "tar": FileFormat("samples.opener:open_archives", ("tar", "tgz", "tar.gz"), layouts=("samples",)),
     "parquet": FileFormat("tables.opener:open_columnar", ("parquet", "pq"), magic=b"PAR1"),
     "arrow": FileFormat("tables.opener:open_columnar", ("arrow", "feather"), magic=b"ARROW1"),

@@ -14,6 +14,10 @@ def test_the_released_formats_keep_their_names():
 @pytest.mark.parametrize("name", registry.FORMATS)
 def test_every_function_that_an_entry_names_exists(name):
     functions = [value for value in vars(registry.FORMATS[name]).values() if isinstance(value, str)]
+    read_as = getattr(registry.FORMATS[name], "as_arrays", None)  # it names a format, not a function
+    if read_as:
+        assert read_as in registry.ARRAY_FORMATS
+        functions.remove(read_as)
     assert functions and all(callable(registry.load(function)) for function in functions)
 
 

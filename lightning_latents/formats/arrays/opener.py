@@ -7,6 +7,7 @@ from lightning_latents.formats.arrays.layouts.layout import (
     doubt_stacked,
     refuse_records,
 )
+from lightning_latents.formats.arrays.readers import array_format
 from lightning_latents.formats.arrays.stacking.axes import doubt_ranks, refuse_lost_axis
 from lightning_latents.formats.arrays.stacking.open import read_shards
 from lightning_latents.formats.arrays.stacking.stacked import StackedTable
@@ -22,7 +23,7 @@ def open_arrays(files: ChosenFiles) -> Table:
     layout, doubt = _find_layout(files)
     if layout == "stacked":
         return _open_stacked(files)
-    if len(files.names) == 1 and files.format != "npy":
+    if len(files.names) == 1 and not array_format(files.format).has_one_array:
         return _open_members(files)
     table = open_file_per_row(files)
     # A label for each file proves that files are rows.

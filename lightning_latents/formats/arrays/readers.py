@@ -5,7 +5,7 @@ from functools import partial
 
 from lightning_latents.formats.arrays.blobs import Blob
 from lightning_latents.formats.arrays.stored import StoredArray
-from lightning_latents.formats.registry import ARRAY_FORMATS, ArrayFormat, load
+from lightning_latents.formats.registry import ARRAY_FORMATS, FILE_FORMATS, ArrayFormat, load
 
 # It gives the arrays of a file by name. An array that its file does not name has the name "".
 Reader = Callable[[Blob], Mapping[str, StoredArray]]
@@ -16,5 +16,5 @@ def reader_for(format: str, allow_pickle: bool) -> Reader:
 
 
 def array_format(format: str) -> ArrayFormat:
-    """A zip that is read as arrays is a `.npz` under another name."""
-    return ARRAY_FORMATS["npz" if format == "zip" else format]
+    """The format's own entry or, for an archive, that of the format in which it is read as arrays."""
+    return ARRAY_FORMATS[FILE_FORMATS[format].as_arrays or format]

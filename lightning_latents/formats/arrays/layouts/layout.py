@@ -17,11 +17,13 @@ from lightning_latents.formats.arrays.blobs import MOST_FIELDS, Buffered
 from lightning_latents.formats.arrays.layouts import hints
 from lightning_latents.formats.arrays.layouts.hints import FEW, Arrays, are_alike, common_length
 from lightning_latents.formats.arrays.parsers import zips
+from lightning_latents.formats.arrays.readers import array_format
 from lightning_latents.formats.arrays.stacking.mappable import read_arrays
 from lightning_latents.formats.arrays.stacking.series import arrange
 from lightning_latents.formats.base import FileLayout, spread
 from lightning_latents.formats.chosen import ChosenFiles
 from lightning_latents.formats.names import OWN_SOURCES, last_part, pattern_of, refuse_mixed_splits, split_name
+from lightning_latents.formats.registry import FILE_FORMATS
 from lightning_latents.formats.samples.naming import has_prefixes
 from lightning_latents.storage.files.location import Location
 
@@ -151,7 +153,7 @@ def choose_layout(files: ChosenFiles) -> tuple[FileLayout, str | None]:
     location = files.location
     names = files.names
     if len(names) == 1:
-        if files.format == "npy":
+        if array_format(files.format).has_one_array:
             return "stacked", None
         return _layout_of_members(files.format, location, names[0], files.source.allow_pickle), None
 
@@ -275,15 +277,17 @@ def _some(items: Sequence[_Item], most: int) -> list[_Item]:
 def _layout_of_members(format: str, location: Location, name: str, allow_pickle: bool) -> FileLayout:
     """The arrays of a lone file are fields, unless they are many or numbered, and alike."""
     file = location.folder.file(name)
-    if format in ("npz", "zip"):
+    entry = array_format(format)
+    holds_any_files = FILE_FORMATS[format].as_arrays is not None
+    if entry.is_zip and entry.has_scattered_headers:  # each member is an array, so its directory counts them
         blob = Buffered(file)
-        if zips.count_members(blob) > (MOST_FIELDS if format == "npz" else FEW):
+        if zips.count_members(blob) > (FEW if holds_any_files else MOST_FIELDS):
             return "samples"
-        if format == "zip" and not all(map(_FIELD_IN_ZIP.fullmatch, zips.Archive(blob).members)):
+        if holds_any_files and not all(map(_FIELD_IN_ZIP.fullmatch, zips.Archive(blob).members)):
             return "samples"
     arrays = read_arrays(format, file, location.cache, allow_pickle)
     keys = list(arrays)
-    if format in ("npz", "zip"):
+    if entry.has_scattered_headers:
         arrays = {key: arrays[key] for key in _some(keys, _PROBED_MEMBERS)}
 
     is_series = len(keys) > 2 and len({pattern_of(f"{key}.npy") for key in keys}) == 1

@@ -16,7 +16,7 @@ import numpy as np
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.arrays.blobs import BlobStream, Part, not_valid, outermost, pieces_of
-from lightning_latents.formats.arrays.readers import reader_for
+from lightning_latents.formats.arrays.readers import array_format, reader_for
 from lightning_latents.formats.arrays.stored import ENCODED, LazyArrays, StoredArray
 from lightning_latents.formats.derived import byte_strings, write_columns
 from lightning_latents.storage.cache.cache import Cache, DerivedFile
@@ -34,10 +34,10 @@ _ENCODERS: dict[str, Callable[[Any], bytes]] = {
 
 def read_arrays(format: str, file: File, cache: Cache, allow_pickle: bool) -> Mapping[str, StoredArray]:
     """The arrays of a file, each in a `File`. An array that its file does not name has the name ""."""
-    if format == "pt" and not isinstance(file, LocalFile):
+    if array_format(format).is_local_only and not isinstance(file, LocalFile):
         raise LatentsError(
-            f"{file.label} is from torch.save, which is read from a local folder only, without copy_to_cache. "
-            "Copy it to a disk, or save safetensors."
+            f"{file.label} is in the format {format!r}, which is read from a local folder only, without "
+            "copy_to_cache. Copy it to a disk, or save safetensors."
         )
     arrays = reader_for(format, allow_pickle)(file)
 
