@@ -15,7 +15,7 @@ if sys.platform == "win32":
     )
 
 if TYPE_CHECKING:
-    from lightning_latents.config import BlockShuffle, Choice, Field, Join, Pad, Source
+    from lightning_latents.config import BlockShuffle, Buckets, Choice, Field, Join, Pack, Pad, Schedule, Source
     from lightning_latents.dataset.dataset import LatentDataset
     from lightning_latents.errors import LatentsError, LatentsWarning, SkipRow
     from lightning_latents.loading.loader import LatentLoader
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BlockShuffle",
+    "Buckets",
     "Choice",
     "Field",
     "Join",
@@ -34,14 +35,17 @@ __all__ = [
     "LatentWriter",
     "LatentsError",
     "LatentsWarning",
+    "Pack",
     "Pad",
     "PrecomputeLatents",
+    "Schedule",
     "SkipRow",
     "Source",
 ]
 
 _MODULES = {
-    **dict.fromkeys(["BlockShuffle", "Choice", "Field", "Join", "Pad", "Source"], "config"),
+    **dict.fromkeys(["Choice", "Field", "Join", "Pad", "Source"], "config"),
+    **dict.fromkeys(["BlockShuffle", "Buckets", "Pack", "Schedule"], "config"),
     **dict.fromkeys(["LatentsError", "LatentsWarning", "SkipRow"], "errors"),
     "LatentDataModule": "trainer.datamodule",
     "LatentDataset": "dataset.dataset",

@@ -5,7 +5,22 @@ mapping into a string.
 """
 
 from lightning_latents.config.fields import Choice, Field, Pad
+from lightning_latents.config.schedule import Schedule
 from lightning_latents.config.shuffle import BlockShuffle, as_shuffle
 from lightning_latents.config.source import Join, Source, Sources, as_sources
+from lightning_latents.config.uneven import Buckets, Pack
 
-__all__ = ["BlockShuffle", "Choice", "Field", "Join", "Pad", "Source", "Sources", "as_shuffle", "as_sources"]
+__all__ = [
+    "BlockShuffle",
+    "Buckets",
+    "Choice",
+    "Field",
+    "Join",
+    "Pack",
+    "Pad",
+    "Schedule",
+    "Source",
+    "Sources",
+    "as_shuffle",
+    "as_sources",
+]

@@ -143,6 +143,14 @@ def as_fields(fields: Any) -> dict[str, Field | Choice] | None:
     return {_stored_name(name): _field_or_choice(value) for name, value in fields.items()}
 
 
+def field_names(setting: str, given: Any) -> tuple[str, ...]:
+    """Normalise a setting that names one field or several."""
+    names = tuple(map(_stored_name, as_list(given)))
+    if not names or len(set(names)) < len(names):
+        raise LatentsError(f"{setting} must name at least one field, and each only once, not {list(names)}.")
+    return names
+
+
 def _field_or_choice(value: Any) -> Field | Choice:
     if isinstance(value, Choice):
         return value

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_latents.config.fields import FieldsArgument, as_fields
+from lightning_latents.config.schedule import Schedule, as_weight
 from lightning_latents.config.secrets import refuse_secret_options, refuse_secret_url
 from lightning_latents.config.values import (
     as_config,
@@ -75,7 +76,12 @@ class Source:
         rows: Keep only these rows: indices, a mask or keys, or a file that lists them.
         exclude: Leave out these rows, given in the same ways as `rows`.
         subsample: Keep this fraction of the rows, the same ones in every run.
-        weight: The source's share of a mixture. Give it for all sources or for none.
+        weight: The source's share of a mixture. Give it for all sources or for none. A mapping `{step: weight}` changes
+            it at those steps, and a `Schedule` changes it smoothly. A weight of 0 pauses the source.
+        repeats: How often each row comes in an epoch, where the sources have no weights. It may be a fraction.
+        row_weight: An expression, as in `where`, that says how often each row comes, such as "1 / count(label)".
+        skip_rows: Rows, given as for `exclude`, that get a substitute in training and are left out in evaluation.
+            Unlike `exclude` it moves no other row, so it may change at any resume.
         block_size: Cut a stream of tokens into rows of this length, in the field `tokens`.
         flatten: Read fields of shape `[N, T, ...]` as `N * T` rows.
         expect: Provenance that a dataset from `LatentWriter` must have, such as `{"encoder": "sd-vae"}`.
@@ -100,7 +106,10 @@ class Source:
     rows: Sequence[str | bool | int] | PathArgument | None = None
     exclude: Sequence[str | bool | int] | PathArgument | None = None
     subsample: float | None = None
-    weight: float | None = None
+    weight: Schedule | Mapping[int, float] | float | None = None
+    repeats: float = 1
+    row_weight: str | None = None
+    skip_rows: Sequence[str | bool | int] | PathArgument | None = None
     block_size: int | None = None
     flatten: bool = False
     expect: Mapping[str, str | Any] | None = None
@@ -116,23 +125,26 @@ class Source:
             if not isinstance(getattr(self, name), Mapping | None):
                 raise LatentsError(f"{name} must be a mapping, not a {type(getattr(self, name)).__name__}.")
         refuse_secret_options(self.storage_options or {})
-        for listed in (self.rows, self.exclude):
+        for listed in (self.rows, self.exclude, self.skip_rows):
             if isinstance(listed, str):
                 refuse_secret_url(listed)
-        for name in ("name", "format", "where"):
+        for name in ("name", "format", "where", "row_weight"):
             if not isinstance(getattr(self, name), str | None):
                 raise LatentsError(f"{name} must be a string, not {getattr(self, name)!r}.")
         for name in ("flatten", "copy_to_cache", "allow_pickle"):
             flag(name, getattr(self, name))
         one_of("layout", self.layout, ["stacked", "samples", None])
         one_of("read_ahead", self.read_ahead, ["auto", "files", "rows"])
+        if self.weight is not None and self.repeats != 1:
+            raise LatentsError("weight and repeats both say how often a source's rows come. Give one of them.")
         settle(
             self,
             path=_paths(self.path),
             fields=as_fields(self.fields),
             join=_joins(self.join),
             subsample=None if self.subsample is None else number("subsample", self.subsample, at_most=1),
-            weight=None if self.weight is None else number("weight", self.weight, zero=True),
+            weight=as_weight(self.weight),
+            repeats=number("repeats", self.repeats),
             block_size=None if self.block_size is None else whole("block_size", self.block_size),
             expect=plain(self.expect),
             cache_dir=None if self.cache_dir is None else _path(self.cache_dir),
