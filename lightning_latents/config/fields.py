@@ -1,6 +1,6 @@
 """How stored values become the fields of a batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -69,6 +69,8 @@ class Field:
         pad: Pad the rows into one tensor: "longest", a length, or a `Pad`.
         uneven: Give a list of tensors, since rows differ in shape. It is needed only if the few rows that are sampled
             at opening happen to agree.
+        default: The number or text that fills the field where a source or a row lacks it. The batch also gets the bool
+            `<field>_present`.
     """
 
     name: Sequence[str | int] | str | int | None = None
@@ -78,8 +80,15 @@ class Field:
     cast: str | None = None
     pad: Pad | int | Literal["longest"] | None = None
     uneven: bool = False
+    default: bool | int | float | str | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.default, Real | str | None):
+            raise LatentsError(f"default must be one number or a string, not {self.default!r}.")
+        if self.default is not None and is_list(self.name):
+            raise LatentsError(
+                "default is for one stored field, and not for a list of columns. Give each its own Field."
+            )
         settle(
             self,
             name=_stored_names(self.name),
@@ -121,6 +130,8 @@ class Choice:
                 raise LatentsError(f"A Choice along an axis takes one field, not {len(options)}.")
         elif len(options) < 2:
             raise LatentsError("A Choice needs several fields to draw from, or one field and axis=.")
+        if any(option.default is not None for option in options):
+            raise LatentsError("The options of a Choice cannot have a default. Give such a field on its own.")
         settle(self, options=options)
         if self.weights is not None:
             settle(self, weights=_weights(self.weights, len(options) if self.axis is None else None))
@@ -141,6 +152,15 @@ def as_fields(fields: Any) -> dict[str, Field | Choice] | None:
     if not fields:
         raise LatentsError("fields is empty. Name at least one field, or leave it out to read them all.")
     return {_stored_name(name): _field_or_choice(value) for name, value in fields.items()}
+
+
+def declared_names(fields: Any) -> Iterator[tuple[str, Field]]:
+    """Each stored name in a normalised `fields=`, with what it says about it."""
+    for output, field in (fields or {}).items():
+        options = [field] if isinstance(field, Field) else field.options
+        for option in options:
+            for name in as_list(option.name):
+                yield (output if name is None else name), option
 
 
 def field_names(setting: str, given: Any) -> tuple[str, ...]:

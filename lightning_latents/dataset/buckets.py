@@ -9,8 +9,9 @@ import numpy.typing as npt
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Choice, Field
 from lightning_latents.dataset.batch.tensors import as_tensor, shape_of, torch_dtype
-from lightning_latents.dataset.fields.declared import stored_names
-from lightning_latents.dataset.fields.field import Values, field_reader
+from lightning_latents.dataset.fields.declared import known_shape, stored_names
+from lightning_latents.dataset.fields.factory import field_reader
+from lightning_latents.dataset.fields.field import Values
 from lightning_latents.dataset.fields.reader import SourceReader
 from lightning_latents.dataset.select.downloads import announce_scan
 from lightning_latents.dataset.select.pieces import Pieces
@@ -102,9 +103,7 @@ class _Labeller:
         """Whether the format or the declaration gives all rows the same shape, so that none need be read."""
         if isinstance(self.field, Choice) or self._type.dtype is None:
             return False
-        shape = self.field.shape
-        if shape is None:
-            shape = self.source.table.fields[self.stored_names[0]].shape
+        shape = known_shape(self.source.table, self.field)
         return shape is not None and len(shape) > 0 and -1 not in shape
 
     def read(self, rows: Ints) -> Values:

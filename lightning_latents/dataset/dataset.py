@@ -13,6 +13,7 @@ from lightning_latents.arrays import Ints
 from lightning_latents.config import Source, Sources, as_sources
 from lightning_latents.dataset.batch.chunk import Batch, Chunk, batch_rows
 from lightning_latents.dataset.digests import take_digests
+from lightning_latents.dataset.fields.mixing import share_defaults
 from lightning_latents.dataset.fields.reader import SourceReader
 from lightning_latents.dataset.fields.schema import FieldSchema, schema_of, settle_outputs
 from lightning_latents.dataset.select.downloads import stored_bytes
@@ -54,7 +55,7 @@ class LatentDataset(Dataset[Batch]):
 
     def _open(self, configs: Sequence[Source]) -> None:
         with probing():
-            self._readers = [SourceReader(open_source(source)) for source in configs]
+            self._readers = share_defaults([SourceReader(open_source(source)) for source in configs])
             for reader in self._readers:
                 reader.check_selected_rows()
             self._outputs = settle_outputs(self._readers)

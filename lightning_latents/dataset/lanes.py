@@ -75,7 +75,7 @@ class Lanes:
         """Whether making a chunk reads, decodes or converts its rows. Usually it only works out where they lie."""
         for reader in self.readers:
             table = reader.source.table
-            if table.locate_is_slow:
+            if table.locate_is_slow or reader.copies_rows:
                 return True
             for name, output in self.outputs.items():
                 is_decoded = any(table.fields[stored].kind == "object" for stored in reader.stored_names(name))

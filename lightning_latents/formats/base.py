@@ -46,6 +46,7 @@ class StoredField:
     pickled: bool = False  # `decode` can run code, so it is called only with allow_pickle
     by_default: bool = True  # read when `fields` is not given
     is_loose: bool = False  # it only may belong to the rows, so it gives way to a joined field of its name
+    is_unseen: bool = False  # it has a default and no file that opening looked into has it, but others may
     unknown_serializer: str | None = None  # a user's own, or damage: the bytes are read only if `fields` asks
     has_missing: bool = False  # some rows are known to have no value, and it is cheap to look for them at opening
     doubt: str | None = None  # a warning for whoever reads the field

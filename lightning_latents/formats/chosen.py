@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import cast
 
-from lightning_latents.config import Choice, Field, Source
+from lightning_latents.config import Field, Source
+from lightning_latents.config.fields import declared_names
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.arrays.blobs import refuse_lfs_pointer
 from lightning_latents.formats.arrays.parsers import magics
@@ -58,13 +58,7 @@ class ChosenFiles:
 
     def declared(self) -> Iterator[tuple[str, Field]]:
         """Each stored field that `Source.fields` names, with what it says about it."""
-        fields = cast(Mapping[str, Field | Choice], self.source.fields or {})
-        for output, field in fields.items():
-            options = [field] if isinstance(field, Field) else cast(Sequence[Field], field.options)
-            for option in options:
-                names = option.name if isinstance(option.name, tuple) else [option.name]
-                for name in names:
-                    yield (output if name is None else str(name)), option
+        return declared_names(self.source.fields)
 
 
 def choose_files(location: Location, found: Walk, source: Source) -> ChosenFiles:

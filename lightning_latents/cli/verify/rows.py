@@ -12,7 +12,8 @@ from lightning_latents.config import Field
 from lightning_latents.dataset.batch.chunk import Chunk
 from lightning_latents.dataset.batch.tensors import as_tensor, raw_bytes, torch_dtype
 from lightning_latents.dataset.fields.declared import options_of
-from lightning_latents.dataset.fields.field import ColumnStack, FieldReader, Values, ValueType, field_reader
+from lightning_latents.dataset.fields.factory import AnyFieldReader, field_reader
+from lightning_latents.dataset.fields.field import Values, ValueType
 from lightning_latents.dataset.fields.reader import SourceReader
 from lightning_latents.dataset.fields.schema import settle_outputs
 from lightning_latents.dataset.source import OpenSource
@@ -68,7 +69,7 @@ class RowChecker:
             self.check(rows[:middle])
             self.check(rows[middle:])
 
-    def _field_reader(self, name: str, option: Field) -> FieldReader | ColumnStack | None:
+    def _field_reader(self, name: str, option: Field) -> AnyFieldReader | None:
         if self._batch_reader:
             return field_reader(self._source, name, option, self._batch_reader.sample)
         # A field of objects takes its type from a row, which must not be a bad one.

@@ -8,7 +8,8 @@ from lightning_latents.arrays import Ints
 from lightning_latents.config import Choice
 from lightning_latents.dataset.batch.tensors import shape_of
 from lightning_latents.dataset.fields.declared import options_of
-from lightning_latents.dataset.fields.field import Values, field_reader, merge_types, merge_values
+from lightning_latents.dataset.fields.factory import field_reader
+from lightning_latents.dataset.fields.field import Values, merge_types, merge_values
 from lightning_latents.dataset.source import OpenSource
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.base import Cells

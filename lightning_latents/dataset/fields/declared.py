@@ -1,17 +1,31 @@
 """Settle a source's output fields, from `Source.fields` and from what its joins declare."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
 from lightning_latents.config import Choice, Field, Source
+from lightning_latents.config.values import changed_settings
 from lightning_latents.errors import LatentsError, suggest
 from lightning_latents.formats.base import Table
 
 Fields = dict[str, Field | Choice]
 
-_SETTINGS = ("dtype", "shape", "cast", "pad", "uneven")
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class SettledField(Field):
+    """A `Field` with what its table has shown about it."""
+
+    is_stored: bool = True  # if not, every row takes the default
+
+
+class PresenceField(SettledField):
+    """`<field>_present`. It names the stored field that it tells of."""
+
+
+def presence_of(output: str) -> str:
+    return f"{output}_present"
 
 
 def options_of(field: Field | Choice) -> Sequence[Field]:
@@ -24,7 +38,17 @@ def all_options(fields: Fields) -> list[Field]:
 
 def names_of(field: Field) -> tuple[str, ...]:
     """The stored names of a settled field."""
+    if isinstance(field, SettledField) and not field.is_stored:
+        return ()
     return field.name if isinstance(field.name, tuple) else (str(field.name),)
+
+
+def known_shape(table: Table, field: Field) -> Sequence[int] | None:
+    """The shape that the declaration or the format gives each row of a settled field, if either does."""
+    names = names_of(field)
+    if field.shape is not None or not names:
+        return field.shape
+    return table.fields[names[0]].shape
 
 
 def stored_names(fields: Fields) -> list[str]:
@@ -42,9 +66,23 @@ def rename_stored(output: str, field: Field | Choice, rename: Callable[[str], st
     """The field with each stored name spelt out, and passed through `rename`."""
 
     def change(option: Field) -> Field:
+        if not names_of(option):
+            return option
         if isinstance(option.name, tuple):
             return replace(option, name=list(map(rename, option.name)))
         return replace(option, name=rename(output if option.name is None else str(option.name)))
+
+    return map_options(field, change)
+
+
+def resolve(output: str, field: Field | Choice, known: Collection[str]) -> Field | Choice:
+    """The field as it applies to a table that has the `known` names."""
+
+    def change(option: Field) -> Field:
+        name = output if option.name is None else option.name
+        if option.default is not None and name not in known:
+            return SettledField(**changed_settings(option), is_stored=False)
+        return option
 
     return map_options(field, change)
 
@@ -67,12 +105,28 @@ def settle_fields(source: Source, label: str, table: Table, declared: Fields) ->
         wanted = _default_fields(table, declared, source.allow_pickle)
     settled: Fields = {}
     for output, given in wanted.items():
-        field = rename_stored(output, given, check)
+        field = rename_stored(output, resolve(output, given, [*table.fields, *declared]), check)
         if isinstance(field, Field) and field == Field(field.name) and field.name in declared:
             settled[output] = declared[str(field.name)]
         else:
             settled[output] = map_options(field, partial(_on_top_of_join, declared, label))
-    return settled
+    return _with_presence(settled, label)
+
+
+def _with_presence(fields: Fields, label: str) -> Fields:
+    """The fields, and `<field>_present` after each that has a default."""
+    result: Fields = {}
+    for output, field in fields.items():
+        result[output] = field
+        if isinstance(field, Choice) or field.default is None:
+            continue
+        if presence_of(output) in fields:
+            raise LatentsError(
+                f"The default of {output!r} adds {presence_of(output)!r}, which is already a field of source "
+                f"{label!r}. Rename one."
+            )
+        result[presence_of(output)] = PresenceField(field.name, shape=(), is_stored=bool(names_of(field)))
+    return result
 
 
 def _default_fields(table: Table, declared: Fields, allow_pickle: bool) -> Fields:
@@ -88,6 +142,5 @@ def _on_top_of_join(declared: Fields, label: str, field: Field) -> Field:
         return field
     if isinstance(below, Choice):
         raise LatentsError(f"{field.name!r} is a Choice of a join of {label!r}. Give its settings in Join(fields=).")
-    settings = {name: getattr(field, name) for name in _SETTINGS}
-    given = {name: value for name, value in settings.items() if value not in (None, False)}
+    given = changed_settings(replace(field, name=None))
     return replace(below, **given)

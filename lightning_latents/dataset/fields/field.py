@@ -236,12 +236,6 @@ class ColumnStack:
             reader.check_selected_rows()
 
 
-def field_reader(source: OpenSource, output: str, field: Field, sample: Ints) -> FieldReader | ColumnStack:
-    if isinstance(field.name, tuple):
-        return ColumnStack(source, field.name, field, sample)
-    return FieldReader(source, output if field.name is None else str(field.name), field, sample)
-
-
 def merge_values(count: int, parts: list[tuple[Ints | slice, Values, ValueType]], merged: ValueType) -> Values:
     """Put the values of several sources or options in one order. Those stored in another dtype are converted first."""
     if len(parts) == 1 and isinstance(parts[0][0], slice) and parts[0][2].dtype == merged.dtype:

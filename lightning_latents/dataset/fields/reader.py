@@ -6,10 +6,12 @@ from typing import cast
 import numpy as np
 
 from lightning_latents.arrays import Ints
-from lightning_latents.config import Choice, Pad
+from lightning_latents.config import Choice, Field, Pad
 from lightning_latents.dataset.fields.choice import ChoiceReader, GroupCounts, check_groups
 from lightning_latents.dataset.fields.declared import options_of
-from lightning_latents.dataset.fields.field import ColumnStack, FieldReader, Values, ValueType, field_reader
+from lightning_latents.dataset.fields.defaults import DefaultReader
+from lightning_latents.dataset.fields.factory import AnyFieldReader, field_reader
+from lightning_latents.dataset.fields.field import FieldReader, Values, ValueType
 from lightning_latents.dataset.source import OpenSource
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.base import StoredField, Table, spread
@@ -30,7 +32,7 @@ class SourceReader:
         self.types: dict[str, ValueType] = {}
         self.pads: dict[str, set[Pad | None]] = {}
         self.declared_uneven: set[str] = set()
-        self._plain: dict[str, FieldReader | ColumnStack] = {}
+        self._plain: dict[str, AnyFieldReader] = {}
         self._choices: dict[str, ChoiceReader] = {}
         for name, field in source.fields.items():
             if isinstance(field, Choice):
@@ -41,19 +43,27 @@ class SourceReader:
             self.pads[name] = {cast(Pad | None, option.pad) for option in options_of(field)}
             if any(option.uneven for option in options_of(field)):
                 self.declared_uneven.add(name)
-        self.plain_texts = {name for name, reader in self._plain.items() if reader.type.kind == "text"}
+        defaults = {name: reader for name, reader in self._plain.items() if isinstance(reader, DefaultReader)}
+        self.defaulted = list(defaults)
+        self.constants = {name for name, reader in defaults.items() if reader.is_constant}
+        self.plain_texts = {name for name, reader in self._plain.items() if reader.type.kind == "text"} - set(defaults)
         stored_names = (name for reader in self._plain.values() for name in reader.stored_names)
         self._plain_stored_names = list(dict.fromkeys(stored_names))
 
         check_groups(source, list(self._choices.values()))
         self._read_choices(self.sample[:_RUN_ROWS], None)  # A wrong axis shows now.
 
+    @property
+    def copies_rows(self) -> bool:
+        """Whether `read` copies or converts arrays. Usually it only works out where they lie."""
+        return any(cast(Field, self.source.fields[name]).cast for name in set(self.defaulted) - self.constants)
+
     def read(self, rows: Ints, seeds: Ints | None, undecoded: Collection[str] = ()) -> dict[str, Values]:
         """`seeds` drive each `Choice`. `undecoded` names those of `plain_texts` that are left where they lie."""
         table = self.source.table
         for files in table.file_sets():
             files.check_some()
-        located = table.locate(rows, self._plain_stored_names) if self._plain else {}
+        located = table.locate(rows, self._plain_stored_names) if self._plain_stored_names else {}
         values: dict[str, Values] = {}
         for name, reader in self._plain.items():
             if name in undecoded and isinstance(reader, FieldReader):
@@ -79,7 +89,7 @@ class SourceReader:
         for name in self.types:
             self._reader(name).check_selected_rows()
 
-    def _reader(self, name: str) -> FieldReader | ColumnStack | ChoiceReader:
+    def _reader(self, name: str) -> AnyFieldReader | ChoiceReader:
         return self._plain[name] if name in self._plain else self._choices[name]
 
     def _read_choices(self, rows: Ints, seeds: Ints | None) -> dict[str, Values]:

@@ -57,9 +57,10 @@ def settle_outputs(readers: Sequence[SourceReader]) -> dict[str, ValueType]:
         if reader.types.keys() != first.types.keys():
             raise LatentsError(
                 f"Source {first.source.name!r} has the fields {examples(first.types, 30)}, but {reader.source.name!r} "
-                f"has {examples(reader.types, 30)}. Mixed sources must agree: choose and rename with fields=."
+                f"has {examples(reader.types, 30)}. Mixed sources must agree: choose and rename with fields=, or "
+                "fill in what one lacks with Field(default=)."
             )
-    outputs = {name: _settle(name, readers) for name in first.types}
+    outputs = {name: settle_output(name, readers) for name in first.types}
     for name, output in outputs.items():
         if output.pad and f"{name}_mask" in outputs:
             raise LatentsError(f"Padding {name!r} adds {name + '_mask'!r}, which is already a field. Rename one.")
@@ -84,7 +85,7 @@ def stack_within_buckets(
     return settled
 
 
-def _settle(name: str, readers: Sequence[SourceReader]) -> ValueType:
+def settle_output(name: str, readers: Sequence[SourceReader]) -> ValueType:
     types = {f"source {number} ({reader.source.name!r})": reader.types[name] for number, reader in enumerate(readers)}
     merged = merge_types(name, types)
     if merged.dtype is None:
@@ -110,8 +111,9 @@ def _settle(name: str, readers: Sequence[SourceReader]) -> ValueType:
 
 
 def _size_of_first_row(reader: SourceReader, name: str) -> int:
-    located = reader.source.table.locate(reader.sample[:1], reader.stored_names(name))
-    return max(int(cells.spans.sizes[0]) for cells in located.values())
+    names = reader.stored_names(name)
+    located = reader.source.table.locate(reader.sample[:1], names) if names else {}
+    return max((int(cells.spans.sizes[0]) for cells in located.values()), default=0)
 
 
 def _common_pad(name: str, readers: Sequence[SourceReader]) -> Pad | None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Choice, Field, Join, Source
-from lightning_latents.dataset.fields.declared import Fields, rename_stored, stored_names
+from lightning_latents.dataset.fields.declared import Fields, rename_stored, resolve, stored_names
 from lightning_latents.dataset.join.names import KEY, ROW
 from lightning_latents.dataset.views import View, identity, is_joined, main_table
 from lightning_latents.errors import LatentsError, examples, suggest
@@ -106,7 +106,7 @@ class JoinedTable(View):
             self.columns[name] = column
             return name
 
-        renamed = rename_stored(output, field, expose)
+        renamed = rename_stored(output, resolve(output, field, self.other.fields), expose)
         if renamed != Field(output):
             self.declared[output] = renamed
 

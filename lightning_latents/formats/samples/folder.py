@@ -13,6 +13,7 @@ import numpy as np
 
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Source
+from lightning_latents.config.fields import declared_names
 from lightning_latents.errors import LatentsError, examples, warn
 from lightning_latents.formats.arrays.blobs import MOST_FIELDS
 from lightning_latents.formats.arrays.parsers import zips
@@ -20,6 +21,7 @@ from lightning_latents.formats.arrays.stored import StoredArray, field_of
 from lightning_latents.formats.base import Cells, Checksum, FileSeries, StoredField, Table, spread
 from lightning_latents.formats.chosen import ChosenFiles
 from lightning_latents.formats.names import format_of_extension, last_part
+from lightning_latents.formats.registry import ARRAY_FORMATS
 from lightning_latents.formats.samples.index import FROM_NAMES, SampleIndex
 from lightning_latents.formats.samples.listing import PATH_COLUMN, remember_listing, remembered_listing
 from lightning_latents.formats.samples.loose import warn_of_loose_files
@@ -75,6 +77,9 @@ class FolderTable(Table):
                 raise same_name(name, self.label)
             if not name.startswith(PATH_COLUMN):
                 fields[name] = replace(field_of(column.dtype, column.shape), by_default=name not in FROM_NAMES)
+        for name, field in declared_names(source.fields):
+            if name not in fields and field.default is not None:
+                fields |= self._expect_field(name, field.dtype)
         self.fields = fields
         if source.fields is None:
             loose = [name for name, home in self._homes.items() if home.role in self._loose_roles]
@@ -164,6 +169,15 @@ class FolderTable(Table):
                 fields[output] = replace(field_of(dtype, shape), by_default=by_default, is_loose=is_loose)
                 self._homes[output] = Home(role, name, dtype)
         return fields
+
+    def _expect_field(self, name: str, dtype: str | None) -> dict[str, StoredField]:
+        """A field that no probed file has. Others may, and must not pass for rows that lack it."""
+        for role in self._main_roles:
+            prefix = role.removesuffix(extension_of(role))
+            if name.startswith(prefix) and not ARRAY_FORMATS[self.format].has_one_array:
+                self._homes[name] = Home(role, name.removeprefix(prefix), dtype)
+                return {name: replace(field_of(dtype or "bytes", None), is_loose=True, is_unseen=True)}
+        return {}
 
     def _probe(self, role: str, is_default: bool) -> _Probes:
         """The values in a few files of a role. A damaged one is left to raise if its row is read.

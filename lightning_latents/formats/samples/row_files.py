@@ -29,7 +29,7 @@ class Home:
 
     role: str
     name: str
-    dtype: str
+    dtype: str | None  # None if opening saw no file that has it
 
 
 def read_rows(
@@ -103,6 +103,11 @@ class _Output:
         """Add a row's value, or None if it lacks one. Returns the number of its form."""
         form: tuple[int, ...] = _ABSENT
         if value is not None:
+            if self.home.dtype is None:
+                raise LatentsError(
+                    f"{path} holds {self.field!r}, which the files that were looked into at opening lack. Declare it "
+                    f"with Field(dtype={value.dtype!r}, shape={value.shape}) beside its default."
+                )
             if value.dtype != self.home.dtype:
                 raise LatentsError(
                     f"{self.field!r} is {value.dtype} in {path}, but {self.home.dtype} in other files. "
