@@ -50,7 +50,7 @@ class LatentsWarning(UserWarning):
 
 
 class SkipRow(Exception):
-    """Raise this from a `transform` to pass over a row.
+    """Raise this from a `transform`, or from your dataset's `__getitem__`, to pass over a row.
 
     Training puts a repeatable substitute in the row's place. Evaluation drops it.
     """

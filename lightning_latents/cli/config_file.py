@@ -1,5 +1,7 @@
 """Read the YAML files that the tools take. Nothing that a file names is imported or called."""
 
+import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +36,12 @@ class ConfigFile:
 
     def _source(self, item: object) -> dict[str, Any]:
         arguments = _settings(_inside(item, "init_args"))
+        dataset = dataset_class(item) or dataset_class(arguments.get("path"))
+        if dataset:
+            raise LatentsError(
+                f"{self.path} names the dataset {dataset}, but this command reads files and runs none of your code. "
+                "Give it the path of the files, or choose another source with --source."
+            )
         if "path" not in arguments:
             found = f"only {examples(arguments)}" if arguments else "no settings"
             raise LatentsError(
@@ -51,6 +59,19 @@ def read_config(path: str) -> ConfigFile:
     data = _inside(_inside(config, "data"), "init_args")
     trainer = _settings(config).get("trainer")
     return ConfigFile(path, _settings(data), _settings(trainer), data if isinstance(data, list) else None)
+
+
+def dataset_class(item: object) -> str | None:
+    """The `class_path` of a source that is a dataset of the user's own."""
+    name = str(_settings(item).get("class_path", ""))
+    is_ours = name == "Source" or name.startswith("lightning_latents.")
+    return name if name and not is_ours else None
+
+
+def import_from_working_folder() -> None:
+    """An installed command does not look in the working directory, where the user's modules usually are."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
 
 
 def parse_yaml(text: str, label: str) -> Any:

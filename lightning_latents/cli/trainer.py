@@ -1,13 +1,13 @@
 """`fit`, `validate`, `test` and `predict`: LightningCLI, with `LatentDataModule` as the default for `data`."""
 
-import os
-import sys
 from typing import Any
 
 from jsonargparse import Namespace
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, instantiate_class
+from torch.utils.data import Dataset, Subset
 
+from lightning_latents.cli.config_file import dataset_class, import_from_working_folder
 from lightning_latents.errors import LatentsError
 from lightning_latents.loading.options import FUNCTION_OPTIONS
 from lightning_latents.trainer.datamodule import LatentDataModule
@@ -44,6 +44,7 @@ class _CLI(LightningCLI):
         if config.get("data.class_path") != _OUR_DATA:  # a subclass may mean something else by these names
             return None
         arguments = _as_plain(config.get("data.init_args") or {})
+        arguments |= {split: _with_stand_ins(arguments.get(split)) for split in SPLITS}
         try:
             for name in FUNCTION_OPTIONS:
                 _build_our_transforms(arguments.pop(name, None))
@@ -57,6 +58,15 @@ def _our_cause(error: BaseException | None) -> LatentsError | None:
     while error is not None and not isinstance(error, LatentsError):
         error = error.__cause__
     return error
+
+
+def _with_stand_ins(sources: Any) -> Any:
+    """An empty dataset takes the place of each of the user's own, since building one may be slow."""
+    if dataset_class(sources):
+        return Subset(Dataset(), [])
+    if isinstance(sources, dict) and "path" in sources:
+        return sources | {"path": _with_stand_ins(sources["path"])}
+    return list(map(_with_stand_ins, sources)) if isinstance(sources, list) else sources
 
 
 def _build_our_transforms(configs: Any) -> None:
@@ -78,9 +88,7 @@ def _as_plain(value: Any) -> Any:
 
 
 def run_trainer(arguments: list[str] | None) -> None:
-    # An installed command does not look in the working directory, where the user's model usually is.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    import_from_working_folder()
     _CLI(
         LightningModule,
         subclass_mode_model=True,

@@ -4,6 +4,7 @@ In the type hints, dataclasses and lists come before `str`: jsonargparse tries a
 mapping into a string.
 """
 
+from lightning_latents.config.datasets import MapDataset, is_dataset
 from lightning_latents.config.fields import Choice, Field, Pad
 from lightning_latents.config.schedule import Schedule
 from lightning_latents.config.shuffle import BlockShuffle, as_shuffle
@@ -16,6 +17,7 @@ __all__ = [
     "Choice",
     "Field",
     "Join",
+    "MapDataset",
     "Pack",
     "Pad",
     "Schedule",
@@ -23,4 +25,5 @@ __all__ = [
     "Sources",
     "as_shuffle",
     "as_sources",
+    "is_dataset",
 ]

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from lightning_latents.config.datasets import MapDataset, is_dataset
 from lightning_latents.config.fields import FieldsArgument, as_fields
 from lightning_latents.config.schedule import Schedule, as_weight
 from lightning_latents.config.secrets import refuse_secret_options, refuse_secret_url
@@ -13,6 +14,7 @@ from lightning_latents.config.values import (
     as_config,
     as_list,
     byte_count,
+    changed_settings,
     flag,
     is_list,
     number,
@@ -20,15 +22,21 @@ from lightning_latents.config.values import (
     plain,
     settle,
     short_repr,
+    shortened,
     whole,
 )
-from lightning_latents.errors import LatentsError
+from lightning_latents.errors import LatentsError, examples
 
 if TYPE_CHECKING:
     PathArgument = str | os.PathLike[str]
 else:
     # For `os.PathLike` jsonargparse takes the `str` of any value, so a source with a mistake would become a path.
     PathArgument = str | Path
+
+# In this order: jsonargparse would try to import a path as a class, and would print a dataset as a `Path`.
+PathOrDataset = str | MapDataset | PathArgument
+
+_SETTINGS_OF_FILES = ("format", "layout", "fields", "block_size", "flatten", "expect")
 
 
 @dataclass(frozen=True)
@@ -61,11 +69,13 @@ class Source:
     """Where a set of rows is stored, which of them to take, and what to make of their fields.
 
     It only describes: nothing is read until a `LatentDataset` or a `LatentDataModule` opens it. The files are then read
-    where they lie, and are never changed. Wherever a `Source` goes, a path or a mapping of these arguments does too.
+    where they lie, and are never changed. Wherever a `Source` goes, so does a path, a dataset or a mapping of these
+    arguments.
 
     Args:
-        path: A file, a folder, a glob, a list of files, or a URL.
-        name: What messages call the source. By default it is the last part of the path.
+        path: A file, a folder, a glob, a list of files, or a URL. Or a map-style dataset of your own, whose items are
+            fetched and collated as a `DataLoader` would.
+        name: What messages call the source. By default it is the last part of the path, or a dataset's class.
         format: The file format, such as "npy", "parquet" or "tokens". By default it is detected.
         layout: "stacked" if the rows lie along each array's first axis, or "samples" if each file or archive member is
             a row. By default it is detected.
@@ -94,7 +104,7 @@ class Source:
         allow_pickle: Decode pickled values. That can run any code, so set it only for files that you trust.
     """
 
-    path: Sequence[PathArgument] | PathArgument
+    path: Sequence[PathArgument] | PathOrDataset
     _: KW_ONLY
     name: str | None = None
     format: str | None = None
@@ -137,9 +147,11 @@ class Source:
         one_of("read_ahead", self.read_ahead, ["auto", "files", "rows"])
         if self.weight is not None and self.repeats != 1:
             raise LatentsError("weight and repeats both say how often a source's rows come. Give one of them.")
+        if is_dataset(self.path):
+            _refuse_settings_of_files(self)
         settle(
             self,
-            path=_paths(self.path),
+            path=self.path if is_dataset(self.path) else _paths(self.path),
             fields=as_fields(self.fields),
             join=_joins(self.join),
             subsample=None if self.subsample is None else number("subsample", self.subsample, at_most=1),
@@ -156,21 +168,32 @@ class Source:
         return short_repr(self)
 
 
-Sources = Source | Sequence[Source | PathArgument] | PathArgument
+Sources = Source | Sequence[Source | PathOrDataset] | PathOrDataset
 
 
 def as_sources(value: Any) -> tuple[Source, ...]:
-    """Normalise a path, a `Source`, a mapping of its arguments, or a sequence of these."""
+    """Normalise a path, a dataset, a `Source`, a mapping of its arguments, or a sequence of these."""
     sources = tuple(as_config(Source, item) for item in as_list(value))
     if not sources:
         raise LatentsError("The list of sources is empty.")
     return sources
 
 
+def _refuse_settings_of_files(source: Source) -> None:
+    given = [name for name in changed_settings(source) if name in _SETTINGS_OF_FILES]
+    if given:
+        raise LatentsError(
+            f"A {type(source.path).__name__} makes its own items, so it cannot be given {examples(given)}, which say "
+            "how to read files. Remove them, and change the items in the dataset or with transform=."
+        )
+
+
 def _path(path: object) -> str:
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "\0" in text:
-        raise LatentsError(f"Expected a path, not {path!r}.")
+        could_be_dataset = text is None and hasattr(path, "__getitem__")
+        hint = " A dataset needs __len__ and __getitem__, and may not be a list or an array." * could_be_dataset
+        raise LatentsError(f"Expected a path, not {shortened(path)}.{hint}")
     refuse_secret_url(text)
     return text
 

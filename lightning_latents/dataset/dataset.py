@@ -4,7 +4,7 @@ import copy
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch.utils.data import Dataset, get_worker_info
@@ -16,6 +16,7 @@ from lightning_latents.dataset.digests import take_digests
 from lightning_latents.dataset.fields.mixing import share_defaults
 from lightning_latents.dataset.fields.reader import SourceReader
 from lightning_latents.dataset.fields.schema import FieldSchema, schema_of, settle_outputs
+from lightning_latents.dataset.own import collate_items
 from lightning_latents.dataset.select.downloads import stored_bytes
 from lightning_latents.dataset.source import OpenSource, open_source
 from lightning_latents.dataset.split.hold_out import record_held_out, split_sources
@@ -41,7 +42,7 @@ class LatentDataset(Dataset[Batch]):
     also works in a stock `DataLoader`, which ignores the sources' weights.
 
     Args:
-        sources: A path, a `Source`, a mapping of its arguments, or a sequence of these.
+        sources: A path, a map-style dataset, a `Source`, a mapping of its arguments, or a sequence of these.
     """
 
     def __init__(self, sources: Sources | Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
@@ -75,15 +76,15 @@ class LatentDataset(Dataset[Batch]):
     def __getitem__(self, index: int | slice) -> Batch:
         if isinstance(index, slice):
             indices = np.arange(*index.indices(len(self)))
-            return self._read(indices) if len(indices) else {name: [] for name in self.schema}
+            return self._read_batch(indices) if len(indices) else {name: [] for name in self.schema}
         if get_worker_info() is not None:
             self._warn_of_ignored_weights()
-        return batch_rows(self._read(self._checked([index])))[0]
+        return self._read_rows(self._checked([index]))[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Batch]:
         """Many rows in one read. A stock `DataLoader` calls this."""
         self._warn_of_ignored_weights()
-        return batch_rows(self._read(self._checked(indices))) if len(indices) else []
+        return self._read_rows(self._checked(indices)) if len(indices) else []
 
     def __repr__(self) -> str:
         names = examples([source.name for source in opened_sources(self)], _SHOWN_SOURCES)
@@ -101,13 +102,39 @@ class LatentDataset(Dataset[Batch]):
             raise IndexError(f"Index {outside[0]} is out of range for {count} rows.")
         return places % count
 
-    def _read(self, indices: Ints) -> Batch:
+    @property
+    def _has_datasets(self) -> bool:
+        return any(source.dataset is not None for source in opened_sources(self))
+
+    def _read_batch(self, indices: Ints) -> Batch:
+        if self._has_datasets:
+            return cast(Batch, collate_items(self._read_rows(indices)))
+        return self._copy(*self._stored_rows(indices))
+
+    def _read_rows(self, indices: Ints) -> list[Any]:
+        if not self._has_datasets:
+            return batch_rows(self._read_batch(indices))
+        sources, rows = self._stored_rows(indices)
+        values = {}
+        for source, members in groups(sources):
+            dataset = self._readers[source].source.dataset
+            if dataset is None:
+                values[source] = iter(batch_rows(self._copy(sources[members], rows[members])))
+            else:
+                values[source] = iter([dataset[row] for row in rows[members].tolist()])
+        return [next(values[source]) for source in sources.tolist()]
+
+    def _stored_rows(self, indices: Ints) -> tuple[Ints, Ints]:
+        """The source and the stored row of each index."""
         selections = [source.selection for source in opened_sources(self)]
         starts = np.cumsum([0, *(selection.count for selection in selections)])
         sources = np.searchsorted(starts, indices, side="right") - 1
         rows = np.empty_like(indices)
         for source, members in groups(sources):
             rows[members] = selections[source].rows(indices[members] - starts[source])
+        return sources, rows
+
+    def _copy(self, sources: Ints, rows: Ints) -> Batch:
         return Chunk(self._readers, self._outputs, sources, rows, None).batch(0, len(rows))
 
     def _warn_of_ignored_weights(self) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Choice
 from lightning_latents.dataset.batch.chunk import Chunk
+from lightning_latents.dataset.batch.stored_part import StoredPart
 from lightning_latents.dataset.buckets import SourceBuckets, find_buckets, holds_sizes
 from lightning_latents.dataset.dataset import LatentDataset, file_sets, opened_sources, release_maps, warn_once
 from lightning_latents.dataset.digests import digest_texts
@@ -43,6 +44,7 @@ class Lanes:
         self.sources = opened_sources(dataset)
         self.readers = dataset._readers
         self.outputs = dataset._outputs
+        self.datasets = [source.dataset for source in self.sources if source.dataset is not None]  # the user's own
 
         buckets = [_source_buckets(reader, settings.bucket_by) for reader in self.readers]
         lanes = []
@@ -77,9 +79,9 @@ class Lanes:
             table = reader.source.table
             if table.locate_is_slow or reader.copies_rows:
                 return True
-            for name, output in self.outputs.items():
+            for name, own_type in reader.types.items():
                 is_decoded = any(table.fields[stored].kind == "object" for stored in reader.stored_names(name))
-                if is_decoded or reader.types[name].dtype != output.dtype:
+                if is_decoded or own_type.dtype != self.outputs[name].dtype:
                     return True
         return False
 
@@ -105,7 +107,8 @@ class Lanes:
         return indices
 
     def chunk(self, sources: Ints, rows: Ints, seeds: Ints | None) -> Chunk:
-        return Chunk(self.readers, self.outputs, sources, rows, seeds)
+        chunk_class = StoredPart if self.datasets else Chunk
+        return chunk_class(self.readers, self.outputs, sources, rows, seeds)
 
     def describe(self, source: int, row: int) -> str:
         return self.sources[source].describe(row)

@@ -5,13 +5,15 @@ import os
 from collections.abc import Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from lightning_latents.config import Source
+from lightning_latents.config import Source, is_dataset
 from lightning_latents.dataset.fields.declared import Fields, settle_fields
 from lightning_latents.dataset.fields.flatten import flatten
 from lightning_latents.dataset.join.joined import join_tables
+from lightning_latents.dataset.own import DatasetTable
 from lightning_latents.dataset.provenance import check_provenance
 from lightning_latents.dataset.select.expression import Expression
 from lightning_latents.dataset.select.pieces import in_pieces
@@ -52,12 +54,18 @@ class OpenSource:
         numbers = f"{self.table.rows} {self.kept.checksum} {self.selection.count}"
         return digest([numbers.encode(), _some_rows(self.selection)])
 
+    @cached_property
+    def dataset(self) -> Any:
+        """The user's own dataset, or None for a source of files. It has no `fields`, since it makes its own items."""
+        return self.config.path if is_dataset(self.config.path) else None
+
     def describe(self, row: int) -> str:
         return f"row {row} of source {self.name!r} ({self.table.file_of(row)})"
 
 
 def open_source(source: Source) -> OpenSource:
-    table = open_table(source)
+    is_own = is_dataset(source.path)
+    table = DatasetTable(source.path, source.name) if is_own else open_table(source)
     name = source.name or os.path.basename(table.label.rstrip("/"))
     if source.expect is not None:
         check_provenance(source.expect, table)
@@ -66,7 +74,7 @@ def open_source(source: Source) -> OpenSource:
 
     joins = join_tables(table, source)
     table = joins[-1] if joins else table
-    fields = settle_fields(source, name, table, joins[-1].declared if joins else {})
+    fields = {} if is_own else settle_fields(source, name, table, joins[-1].declared if joins else {})
     where = None if source.where is None else Expression(source.where, table.fields)
     parts = 1
     if source.flatten:

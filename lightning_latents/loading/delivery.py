@@ -1,5 +1,7 @@
 """The last stage of the pipeline, in the caller's thread: the device, and the user's code that runs there."""
 
+import copy
+from collections import UserDict
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ from lightning_latents.loading.log import logger
 from lightning_latents.loading.options import Options
 from lightning_latents.loading.user_code.callables import BatchFunctions, seed_all_generators
 from lightning_latents.loading.user_code.finisher import Finished
+from lightning_latents.loading.user_code.items import skipper
 
 
 class Delivery:
@@ -26,6 +29,7 @@ class Delivery:
         self._epoch_rows = epoch_rows
         self._device_transforms = BatchFunctions(options.device_transforms, training, lanes.outputs)
         self._skipped = 0
+        self._skipper = skipper(lanes)
         if device is not None:
             for function in options.device_transforms:
                 if isinstance(function, torch.nn.Module):
@@ -56,7 +60,9 @@ class Delivery:
 
     def report_skips(self) -> None:
         if self._skipped:
-            logger.warning("The transform skipped %d of about %d rows on this rank.", self._skipped, self._epoch_rows)
+            logger.warning(
+                "%s skipped %d of about %d rows on this rank.", self._skipper, self._skipped, self._epoch_rows
+            )
 
     def _keep_valid(self, batch: Any, valid: torch.Tensor) -> None:
         if not isinstance(batch, MutableMapping):
@@ -74,17 +80,17 @@ class Delivery:
         max_skipped = self._options.max_skipped
         if not max_skipped:
             raise LatentsError(
-                f"The transform skipped {skipped[0]}, but no row may be skipped with max_skipped=0 or under "
+                f"{self._skipper} skipped {skipped[0]}, but no row may be skipped with max_skipped=0 or under "
                 "PrecomputeLatents. Leave such rows out with where= or exclude=."
             )
         if not self._skipped:
             consequence = "Another row takes its place." if self._training else "It is left out."
-            warn(f"The transform skipped {skipped[0]}. {consequence}")
+            warn(f"{self._skipper} skipped {skipped[0]}. {consequence}")
         self._skipped += len(skipped)
         if self._skipped > max_skipped * self._epoch_rows:
             raise LatentsError(
-                f"The transform has skipped {self._skipped} of the epoch's {self._epoch_rows} rows on this rank, more "
-                f"than max_skipped={max_skipped} allows. The last was {skipped[-1]}. "
+                f"{self._skipper} has skipped {self._skipped} of the epoch's {self._epoch_rows} rows on this rank, "
+                f"more than max_skipped={max_skipped} allows. The last was {skipped[-1]}. "
                 "Leave such rows out with where= or exclude=, or raise max_skipped."
             )
 
@@ -94,7 +100,7 @@ def _pin(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _map_tensors(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """Apply a function to the tensors in plain dicts, lists and tuples.
+    """Apply a function to the tensors in mappings, lists and tuples.
 
     Lightning's `apply_to_collection` would visit each caption of a batch, and rebuild `bytes` one byte at a time.
     """
@@ -106,6 +112,13 @@ def _map_tensors(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -
         return value
     if type(value) in (list, tuple):
         return type(value)(_map_tensors(item, function) for item in value)
+    if isinstance(value, tuple) and hasattr(value, "_make"):  # a named tuple
+        return value._make(_map_tensors(item, function) for item in value)
+    if isinstance(value, dict | UserDict):
+        mapped = copy.copy(value)
+        for key, item in value.items():
+            mapped[key] = _map_tensors(item, function)
+        return mapped
     return value
 
 

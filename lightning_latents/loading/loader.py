@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_latents.config import BlockShuffle
+from lightning_latents.config import BlockShuffle, MapDataset, is_dataset
 from lightning_latents.config.values import one_of, whole
 from lightning_latents.dataset.dataset import LatentDataset
 from lightning_latents.errors import LatentsError, warn
@@ -34,7 +34,7 @@ class LatentLoader(DataLoader[Any]):
     The settings are read once. Assigning another value to one gives a warning, or an error where a `DataLoader` does.
 
     Args:
-        dataset: The rows to load.
+        dataset: The rows to load: a `LatentDataset`, or a map-style dataset of your own.
         mode: "train", or "eval" for every row once, in stored order.
         accumulate: Batches per optimizer step.
         rank: This process's place among the data-parallel ranks. By default that of the process group, else `RANK`.
@@ -46,7 +46,7 @@ class LatentLoader(DataLoader[Any]):
 
     def __init__(
         self,
-        dataset: LatentDataset,
+        dataset: LatentDataset | MapDataset,
         *,
         batch_size: int | None = None,
         global_batch_size: int | None = None,
@@ -87,8 +87,12 @@ class LatentLoader(DataLoader[Any]):
             return
         if sampler is not None or batch_sampler is not None:
             raise LatentsError("A LatentLoader orders and shards its rows itself, so it takes no sampler.")
+        if not is_dataset(dataset):
+            raise LatentsError(
+                f"A LatentLoader needs a LatentDataset or a map-style dataset, not a {type(dataset).__name__}."
+            )
         if not isinstance(dataset, LatentDataset):
-            raise LatentsError(f"A LatentLoader needs a LatentDataset, not a {type(dataset).__name__}.")
+            dataset = LatentDataset(dataset)
         training = one_of("mode", mode, ["train", "eval"]) == "train"
         if not training and transform is not None and eval_transform is None:
             raise LatentsError(

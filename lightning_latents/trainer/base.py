@@ -79,7 +79,8 @@ class LatentData:
         assigning another value to one gives a warning.
 
         Args:
-            train: A path, a `Source`, a mapping of its arguments, or a list of these, which is one mixture.
+            train: A path, a map-style dataset, a `Source`, a mapping of its arguments, or a list of these, which is one
+                mixture.
             val: The same for validation, where a list gives a loader for each source.
             test: The same for testing.
             predict: The same for prediction.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import cached_property
 
-from lightning_latents.config import Source, Sources, as_sources
+from lightning_latents.config import Source, Sources, as_sources, is_dataset
 from lightning_latents.config.values import number, whole
 from lightning_latents.dataset.dataset import LatentDataset, hold_out
 from lightning_latents.errors import LatentsError, examples
@@ -61,6 +61,8 @@ def _label(source: Source) -> str:
     """A path can be shown, since `Source` refuses one that holds a secret."""
     if source.name:
         return source.name
+    if is_dataset(source.path):
+        return type(source.path).__name__
     if isinstance(source.path, tuple):
         return f"{len(source.path)} file(s) from {source.path[0]}"
     return str(source.path)

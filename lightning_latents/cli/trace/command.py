@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--accumulate", type=int, help="batches per step; by default trainer.accumulate_grad_batches")
     add("--rank", type=int, help="show this rank alone")
     add("--allow-pickle", action="store_true", help="open a checkpoint that holds objects, which can run any code")
+    add("--allow-import", action="store_true", help="build the datasets that the config names, which runs their code")
     add("--json", action="store_true", help="print JSON")
 
 

@@ -1,10 +1,11 @@
-"""What `trace` reads from a config and a checkpoint. Nothing that either of them names is imported or called."""
+"""What `trace` reads from a config and a checkpoint. Nothing that they name is imported or called unasked."""
 
 import argparse
 from dataclasses import dataclass, fields
 
 from lightning_latents.cli.config_file import read_config
 from lightning_latents.cli.trace.checkpoints import FRESH_RUN, read_saved
+from lightning_latents.cli.trace.datasets import build_datasets
 from lightning_latents.cli.trace.ranks import count_ranks
 from lightning_latents.config.values import whole
 from lightning_latents.dataset.lanes import Lanes
@@ -55,7 +56,8 @@ def read_run(args: argparse.Namespace) -> TracedRun:
     if world_size is None:
         world_size = count_ranks(trainer)
 
-    splits = Splits({"train": data["train"]}, data.get("val_fraction"), data.get("split_seed", 0))
+    train = build_datasets(data["train"], args.allow_import)
+    splits = Splits({"train": train}, data.get("val_fraction"), data.get("split_seed", 0))
     (dataset,) = splits.open("train")
     options = default_options(**{name: value for name, value in data.items() if name in _ORDER_OPTIONS})
     batching = Batching(data.get("batch_size"), data.get("global_batch_size"))

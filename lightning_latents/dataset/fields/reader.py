@@ -25,7 +25,7 @@ class SourceReader:
     """Gives the values of a source's output fields for any of its rows."""
 
     def __init__(self, source: OpenSource) -> None:
-        if not source.fields:
+        if not source.fields and source.dataset is None:
             raise _nothing_to_read(source.table, source.config.allow_pickle)
         self.source = source
         self.sample = sample_rows(source)

@@ -52,6 +52,9 @@ def schema_of(name: str, output: ValueType) -> dict[str, FieldSchema]:
 
 def settle_outputs(readers: Sequence[SourceReader]) -> dict[str, ValueType]:
     """The one type of each output field in all these sources, with its form in a batch."""
+    readers = [reader for reader in readers if reader.source.dataset is None]
+    if not readers:
+        return {}
     first = readers[0]
     for reader in readers[1:]:
         if reader.types.keys() != first.types.keys():
@@ -73,8 +76,8 @@ def stack_within_buckets(
     """An uneven field becomes a tensor if the sample of each bucket has only one shape of it."""
 
     def has_one_shape(name: str, sample: _BucketSample) -> bool:
-        shapes = {shape for source, rows in sample for shape in _shapes(readers[source], name, rows)}
-        return len(shapes) == 1
+        stored = [(readers[source], rows) for source, rows in sample if readers[source].source.dataset is None]
+        return len({shape for reader, rows in stored for shape in _shapes(reader, name, rows)}) <= 1
 
     settled = dict(outputs)
     for name, output in outputs.items():

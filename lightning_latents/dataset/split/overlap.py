@@ -117,7 +117,10 @@ def _number_shards(source: OpenSource, numbers: dict[Hashable, int], row_files: 
     """`numbers` gains the files that are new. A shard that has a file in common with a known one is that shard."""
     table = main_table(source.table)
     shards: Sequence[Sequence[Hashable]]
-    if _has_file_per_row(source):
+    if source.dataset is not None:
+        shards = [[id(source.dataset)]]
+        rows = table.shard_rows
+    elif _has_file_per_row(source):
         shards = [[file] for file in row_files.of(source)]
         rows = np.full(len(shards), source.table.rows // len(shards))
     else:

@@ -6,6 +6,7 @@ What the DataModule needs of Lightning's loops is in `trainer/internals.py`, sin
 import sys
 
 import torch.distributed as dist
+from torch.utils.data import get_worker_info
 
 
 def is_iterated_by_trainer() -> bool:
@@ -23,6 +24,11 @@ def stop_workers(iterator: object) -> None:
     shut_down = getattr(iterator, "_shutdown_workers", None)
     if shut_down:
         shut_down()
+
+
+def show_as_workers_dataset(dataset: object) -> None:
+    """Make this `get_worker_info().dataset`, where a user's `worker_init_fn` looks for it. That object is frozen."""
+    object.__setattr__(get_worker_info(), "dataset", dataset)
 
 
 def mesh_dimensions() -> dict[str, int]:

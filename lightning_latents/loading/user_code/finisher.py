@@ -9,11 +9,13 @@ import torch
 
 from lightning_latents.dataset.batch.chunk import Batch
 from lightning_latents.dataset.fields.schema import METADATA_FIELDS
+from lightning_latents.dataset.own import collate_items
 from lightning_latents.errors import LatentsError, SkipRow
 from lightning_latents.loading.locating import Located, Locator
 from lightning_latents.loading.options import Options
 from lightning_latents.loading.user_code.callables import BatchFunctions, seed_cpu_generators
 from lightning_latents.loading.user_code.collate import collate
+from lightning_latents.loading.user_code.items import WholeBatch
 from lightning_latents.loading.user_code.rows import Row, RowTransform
 from lightning_latents.order.hashing import hash_int
 
@@ -32,7 +34,7 @@ class Finished:
 
 
 class Finisher:
-    """Runs `transform`, then `collate_fn`, then `batch_transforms`, and adds the metadata."""
+    """Fetches a dataset's items, runs `transform`, `collate_fn` and `batch_transforms`, and adds the metadata."""
 
     def __init__(self, locator: Locator, options: Options) -> None:
         self._lanes = locator.lanes
@@ -40,7 +42,8 @@ class Finisher:
         self._row_transform = RowTransform(locator, options)
         self._batch_transforms = BatchFunctions(options.batch_transforms, locator.training, locator.lanes.outputs)
         self._wants_seeds = bool(options.batch_transforms or options.device_transforms)
-        self.works_on_rows = options.row_transform(locator.training) is not None or options.collate_fn is not None
+        self._collate_fn = options.collate_fn or (collate_items if self._lanes.datasets else None)
+        self.works_on_rows = options.row_transform(locator.training) is not None or self._collate_fn is not None
         self.runs_user_code = self.works_on_rows or bool(options.batch_transforms)
 
         outputs = self._lanes.outputs
@@ -88,8 +91,8 @@ class Finisher:
 
     def _collate(self, rows: list[Row], metadata: Metadata) -> Any:
         values = [row.value for row in rows]
-        if self._options.collate_fn:
-            return self._options.collate_fn(values)
+        if self._collate_fn:
+            return self._collate_fn(values[0].value if isinstance(values[0], WholeBatch) else values)
         return collate(values, self._row_transform.list_paths, self._pads, partial(self._describe, metadata))
 
     def _describe(self, metadata: Metadata, place: int) -> str:

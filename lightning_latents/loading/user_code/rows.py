@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from lightning_latents.dataset.batch.chunk import Batch, batch_rows
+from lightning_latents.dataset.batch.chunk import Batch
 from lightning_latents.errors import LatentsError, SkipRow
 from lightning_latents.loading.locating import Located, Locator
 from lightning_latents.loading.options import Options
 from lightning_latents.loading.user_code.callables import generators_restored, names_argument, seed_cpu_generators
 from lightning_latents.loading.user_code.collate import Path, leaves
+from lightning_latents.loading.user_code.items import Items, skipper
 from lightning_latents.order.hashing import hash_int
 
 _MOST_SUBSTITUTES = 100
@@ -44,13 +45,14 @@ class RowTransform:
         self._function = options.row_transform(locator.training)
         self._added_fields = options.added_fields(locator.training)
         self._wants_rng = self._function is not None and names_argument(self._function, "rng")
+        self._items = Items(self._lanes.sources, reseed=options.reseed, has_transform=self._function is not None)
 
     def __call__(self, located: Located, index: int, batch: Batch) -> tuple[list[Row], list[str]]:
         """The batch's rows, of which there is at least one, and a note on each row that was skipped."""
         places = located.places(index)
         columns = (located.sources, located.rows, located.seeds, located.draws.valid)
-        identities = [column[places].tolist() for column in columns]
-        given = list(map(Row, batch_rows(batch), *identities))
+        sources, rows, seeds, valid = (column[places].tolist() for column in columns)
+        given = list(map(Row, self._items(batch, sources, rows, seeds), sources, rows, seeds, valid))
 
         kept = []
         skipped = []
@@ -105,6 +107,8 @@ class RowTransform:
         return shapes
 
     def _apply(self, row: Row) -> Row:
+        if isinstance(row.value, SkipRow):  # from a dataset of the user's own
+            raise row.value
         value = self._with_metadata(row.value, row)
         if self._function is None:
             return replace(row, value=value)
@@ -146,12 +150,12 @@ class RowTransform:
             with suppress(SkipRow):
                 return self._apply(replace(skipped, value=value, row=row, seed=seed))
         raise LatentsError(
-            f"The transform skipped {self._describe(skipped)} and {_MOST_SUBSTITUTES} substitutes for it. "
-            "Mend the transform, or leave such rows out with where= or exclude=."
+            f"{skipper(self._lanes)} skipped {self._describe(skipped)} and {_MOST_SUBSTITUTES} substitutes for it. "
+            "Mend it, or leave such rows out with where= or exclude=."
         )
 
-    def _read(self, source: int, row: int, seed: int) -> Batch:
-        return batch_rows(self._locator.read_row(source, row, seed))[0]
+    def _read(self, source: int, row: int, seed: int) -> Any:
+        return self._items(self._locator.read_row(source, row, seed), [source], [row], [seed])[0]
 
     def _describe(self, row: Row) -> str:
         return self._lanes.describe(row.source, row.row)

@@ -7,8 +7,9 @@ import threading
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple
 
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import ConcatDataset, Dataset, get_worker_info
 
+from lightning_latents.loading.frameworks.internals import show_as_workers_dataset
 from lightning_latents.loading.locating import Located, Locator
 from lightning_latents.loading.options import Function
 from lightning_latents.loading.shards import CachedShards
@@ -60,6 +61,9 @@ class Worker(Dataset[bytes]):
 
     def start(self, worker_id: int) -> None:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
+        datasets = self._locator.lanes.datasets
+        if datasets:
+            show_as_workers_dataset(datasets[0] if len(datasets) == 1 else ConcatDataset(datasets))
         if self._init:
             self._init(worker_id)
         for files in self._locator.lanes.file_sets():
