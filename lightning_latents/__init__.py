@@ -15,7 +15,7 @@ if sys.platform == "win32":
     )
 
 if TYPE_CHECKING:
-    from lightning_latents.config import BlockShuffle, Buckets, Choice, Field, Join, Pack, Pad, Schedule, Source
+    from lightning_latents.config import BlockShuffle, Buckets, Choice, Crop, Field, Join, Pack, Pad, Schedule, Source
     from lightning_latents.dataset.dataset import LatentDataset
     from lightning_latents.errors import LatentsError, LatentsWarning, SkipRow
     from lightning_latents.loading.loader import LatentLoader
@@ -27,6 +27,7 @@ __all__ = [
     "BlockShuffle",
     "Buckets",
     "Choice",
+    "Crop",
     "Field",
     "Join",
     "LatentDataModule",
@@ -44,7 +45,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    **dict.fromkeys(["Choice", "Field", "Join", "Pad", "Source"], "config"),
+    **dict.fromkeys(["Choice", "Crop", "Field", "Join", "Pad", "Source"], "config"),
     **dict.fromkeys(["BlockShuffle", "Buckets", "Pack", "Schedule"], "config"),
     **dict.fromkeys(["LatentsError", "LatentsWarning", "SkipRow"], "errors"),
     "LatentDataModule": "trainer.datamodule",

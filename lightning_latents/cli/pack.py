@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,7 +19,7 @@ from lightning_latents.cli.sources import add_source_arguments, only_source, sou
 from lightning_latents.config import Field
 from lightning_latents.config.values import plain
 from lightning_latents.dataset.batch.chunk import Chunk
-from lightning_latents.dataset.fields.declared import Fields, options_of, stored_names
+from lightning_latents.dataset.fields.declared import Fields, map_options, options_of, stored_names
 from lightning_latents.dataset.fields.field import ValueType
 from lightning_latents.dataset.fields.reader import SourceReader
 from lightning_latents.dataset.fields.schema import settle_outputs
@@ -54,7 +55,9 @@ def run(args: argparse.Namespace) -> int:
     source = open_source(config)
     notes = _left_out(source) if config.fields is None else []
     _refuse_own_folder(source, args.output)
-    reader = _with_storable_objects(replace(source, fields=_without_choices(source.fields, notes)), notes)
+    reader = _with_storable_objects(
+        replace(source, fields=_without_choices(_without_crops(source.fields, notes), notes)), notes
+    )
     outputs = settle_outputs([reader])
 
     try:
@@ -137,6 +140,14 @@ def _folders_of(source: OpenSource) -> list[str]:
     paths |= {os.path.realpath(path) for path in paths if os.path.islink(path)}
     folders = {source.table.label, *map(os.path.dirname, paths)}
     return list(filter(os.path.isdir, folders))
+
+
+def _without_crops(fields: Fields, notes: list[str]) -> Fields:
+    """The fields whole, since a stored part would never change. Padding was meant for the part."""
+    cropped = {name: field for name, field in fields.items() if options_of(field)[0].crop}
+    notes.extend(f"{name!r} has a crop, but is stored whole." for name in cropped)
+    uncrop = partial(replace, crop=None, pad=None)
+    return fields | {name: map_options(field, uncrop) for name, field in cropped.items()}
 
 
 def _without_choices(fields: Fields, notes: list[str]) -> Fields:

@@ -5,7 +5,7 @@ mapping into a string.
 """
 
 from lightning_latents.config.datasets import MapDataset, is_dataset
-from lightning_latents.config.fields import Choice, Field, Pad
+from lightning_latents.config.fields import Choice, Crop, Field, Pad
 from lightning_latents.config.schedule import Schedule
 from lightning_latents.config.shuffle import BlockShuffle, as_shuffle
 from lightning_latents.config.source import Join, Source, Sources, as_sources
@@ -15,6 +15,7 @@ __all__ = [
     "BlockShuffle",
     "Buckets",
     "Choice",
+    "Crop",
     "Field",
     "Join",
     "MapDataset",

@@ -1,8 +1,10 @@
 """How stored values become the fields of a batch."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, Literal
 
 from lightning_latents.config.values import (
@@ -18,7 +20,7 @@ from lightning_latents.config.values import (
     whole,
 )
 from lightning_latents.dtypes import dtype_name
-from lightning_latents.errors import LatentsError
+from lightning_latents.errors import LatentsError, examples
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,38 @@ class Pad:
 
 
 @dataclass(frozen=True)
+class Crop:
+    """A part of each row, drawn before the row is read, so that only its bytes are. Give it as `Field(crop=)`.
+
+    Each row draws anew in each pass. Evaluation takes the middle or, if `scattered`, evenly spaced steps.
+
+    Args:
+        length: How many steps of the axis to take. A row that has fewer is taken whole.
+        axis: The axis of a row to crop, counted without the batch's. It may be negative.
+        scattered: Take a subset of the steps, in their stored order, and not a window.
+        group: A name. Crops with the same group take the same part, and their lengths give the fields' rates: 50 frames
+            of video go with 32,000 samples of sound.
+    """
+
+    length: int
+    _: KW_ONLY
+    axis: int = 0
+    scattered: bool = False
+    group: str | None = None
+
+    def __post_init__(self) -> None:
+        settle(
+            self,
+            length=whole("crop length", self.length),
+            axis=whole("crop axis", self.axis, None),
+            scattered=flag("scattered", self.scattered),
+        )
+
+    def __repr__(self) -> str:
+        return short_repr(self)
+
+
+@dataclass(frozen=True)
 class Field:
     """How one field of the batch is made from what is stored. Give it in `Source(fields=)`.
 
@@ -62,10 +96,17 @@ class Field:
     stored as `z` into the tensor `latent`. The settings apply in the order of the arguments.
 
     Args:
-        name: The stored name. By default it is the name in the batch. A list stacks scalar columns into a vector.
+        name: The stored name, or a glob that matches one in each row. By default it is the name in the batch. A list
+            stacks scalar columns into a vector.
+        load: The cell holds a whole "npy", "pt" or "safetensors" file, or with "path" names one. Where a file has
+            several arrays, `name` is "column.array".
+        root: With load="path", the folder in which the files must lie, and where relative paths start. By default it is
+            the table's.
+        classes: Turn labels into numbers: a list of the labels, or true for all stored ones in sorted order.
         dtype: Read the stored bytes as this dtype, without converting them.
-        shape: Reshape each row. One dimension may be -1.
+        shape: Reshape each row. One dimension may be -1. A string names the field that holds each row's shape.
         cast: Convert the values to this dtype.
+        crop: Read only a drawn part of each row: a length, or a `Crop`.
         pad: Pad the rows into one tensor: "longest", a length, or a `Pad`.
         uneven: Give a list of tensors, since rows differ in shape. It is needed only if the few rows that are sampled
             at opening happen to agree.
@@ -75,9 +116,13 @@ class Field:
 
     name: Sequence[str | int] | str | int | None = None
     _: KW_ONLY
+    load: Literal["npy", "pt", "safetensors", "path"] | None = None
+    root: str | Path | None = None
+    classes: Sequence[str | int] | bool | None = None
     dtype: str | None = None
-    shape: Sequence[int] | None = None
+    shape: Sequence[int] | str | None = None
     cast: str | None = None
+    crop: Crop | int | None = None
     pad: Pad | int | Literal["longest"] | None = None
     uneven: bool = False
     default: bool | int | float | str | None = None
@@ -85,15 +130,24 @@ class Field:
     def __post_init__(self) -> None:
         if not isinstance(self.default, Real | str | None):
             raise LatentsError(f"default must be one number or a string, not {self.default!r}.")
-        if self.default is not None and is_list(self.name):
+        one_of("load", self.load, ["npy", "pt", "safetensors", "path", None])
+        if self.root is not None and (self.load != "path" or not isinstance(self.root, str | Path)):
+            raise LatentsError(f'root={self.root!r} must be a folder, and goes with load="path".')
+        if self.classes and (self.load or self.dtype):
+            raise LatentsError("classes= numbers labels as they are stored, so it goes with neither load= nor dtype=.")
+        needs_one_name = self.default is not None or self.load or self.classes or isinstance(self.shape, str)
+        if needs_one_name and is_list(self.name):
             raise LatentsError(
-                "default is for one stored field, and not for a list of columns. Give each its own Field."
+                "default, load, classes and a shape from a column are for one stored field, and not for a list of "
+                "columns. Give each its own Field."
             )
         settle(
             self,
             name=_stored_names(self.name),
             dtype=None if self.dtype is None else dtype_name(self.dtype),
+            classes=_classes(self.classes),
             shape=_shape(self.shape),
+            crop=None if self.crop is None else as_config(Crop, self.crop),
             cast=None if self.cast is None else dtype_name(self.cast),
             pad=None if self.pad is None else as_config(Pad, self.pad),
             uneven=flag("uneven", self.uneven),
@@ -132,6 +186,8 @@ class Choice:
             raise LatentsError("A Choice needs several fields to draw from, or one field and axis=.")
         if any(option.default is not None for option in options):
             raise LatentsError("The options of a Choice cannot have a default. Give such a field on its own.")
+        if len({option.crop for option in options}) > 1:
+            raise LatentsError("The options of a Choice differ in their crop. Give them all the same.")
         settle(self, options=options)
         if self.weights is not None:
             settle(self, weights=_weights(self.weights, len(options) if self.axis is None else None))
@@ -209,9 +265,21 @@ def _stored_names(name: Any) -> tuple[str, ...] | str | None:
     return tuple(map(_stored_name, name))
 
 
-def _shape(shape: Any) -> tuple[int, ...] | None:
-    if shape is None:
-        return None
+def _classes(classes: Any) -> tuple[str, ...] | bool | None:
+    if classes is None or isinstance(classes, bool):
+        return classes or None
+    if not is_list(classes) or not classes:
+        raise LatentsError(f"classes must be a list of labels, or true, not {classes!r}.")
+    labels = tuple(map(str, classes))
+    repeated = [label for label, count in Counter(labels).items() if count > 1]
+    if repeated:
+        raise LatentsError(f"classes lists {examples(repeated)} more than once. List each label once.")
+    return labels
+
+
+def _shape(shape: Any) -> tuple[int, ...] | str | None:
+    if shape is None or isinstance(shape, str):
+        return shape
     sizes = tuple(whole("A dimension of shape", size, -1) for size in as_list(shape))
     if sizes.count(-1) > 1 or (-1 in sizes and 0 in sizes):
         raise LatentsError(f"shape {sizes} is ambiguous: it may hold one -1, and then no 0.")

@@ -1,6 +1,7 @@
 """Where rows come from."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -49,15 +50,21 @@ class Join:
         path: A CSV, TSV, JSON Lines or Parquet table, or anything that `Source` opens.
         key: The column that holds each row's key. Without it, rows that have names are matched by name, and others by
             position, unless a column that both sides have speaks against it. `"_row"` joins by position unchecked.
-        fields: The columns to take, given as in `Source`. By default all are taken.
+        on: The source's field that holds the keys, where its name is not that of `key`.
+        key_pattern: A regular expression. Its first group, in each of the table's keys, is what is matched.
+        fields: The columns to take, given as in `Source`. By default all are taken. If each has a `default`, rows of
+            the source may have no match.
     """
 
     path: Sequence[PathArgument] | PathArgument
     _: KW_ONLY
     key: str | None = None
+    on: str | None = None
+    key_pattern: str | None = None
     fields: FieldsArgument | None = None
 
     def __post_init__(self) -> None:
+        _check_key_pattern(self.key_pattern)
         settle(self, path=_paths(self.path), fields=as_fields(self.fields))
 
     def __repr__(self) -> str:
@@ -82,6 +89,7 @@ class Source:
         fields: A list of stored names, or a mapping from each name in the batch to a stored name, a `Field` or a
             `Choice`. By default all fields are read, but for pickles and for extras such as a row's `_key`.
         join: More fields, from tables or other datasets: a path, a `Join`, or a list of these.
+        key_pattern: A regular expression. Its first group, in each row's key, is what joins match.
         where: Keep the rows that pass this expression, such as "height >= 256 and size(text) > 0".
         rows: Keep only these rows: indices, a mask or keys, or a file that lists them.
         exclude: Leave out these rows, given in the same ways as `rows`.
@@ -111,6 +119,7 @@ class Source:
     layout: Literal["stacked", "samples"] | None = None
     fields: FieldsArgument | None = None
     join: Join | Sequence[Join | PathArgument] | PathArgument | None = None
+    key_pattern: str | None = None
     where: str | None = None
     # jsonargparse reads a quoted "007" again, as 7, unless `str` is the first type that it tries.
     rows: Sequence[str | bool | int] | PathArgument | None = None
@@ -143,6 +152,9 @@ class Source:
                 raise LatentsError(f"{name} must be a string, not {getattr(self, name)!r}.")
         for name in ("flatten", "copy_to_cache", "allow_pickle"):
             flag(name, getattr(self, name))
+        _check_key_pattern(self.key_pattern)
+        if self.key_pattern is not None and not self.join:
+            raise LatentsError("key_pattern says what joins match on, but the source has no join. Remove it.")
         one_of("layout", self.layout, ["stacked", "samples", None])
         one_of("read_ahead", self.read_ahead, ["auto", "files", "rows"])
         if self.weight is not None and self.repeats != 1:
@@ -204,6 +216,17 @@ def _paths(path: Any) -> tuple[str, ...] | str:
     if not path:
         raise LatentsError("The list of files is empty.")
     return tuple(map(_path, path))
+
+
+def _check_key_pattern(pattern: Any) -> None:
+    if pattern is None:
+        return
+    try:
+        groups = re.compile(pattern).groups
+    except (re.error, TypeError) as error:
+        raise LatentsError(f"key_pattern {pattern!r} is no regular expression: {error}.") from None
+    if not groups:
+        raise LatentsError(f"key_pattern {pattern!r} has no group. Put parentheses around the part to match on.")
 
 
 def _joins(join: Any) -> tuple[Join, ...] | None:

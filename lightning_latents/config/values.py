@@ -35,11 +35,13 @@ def plain(value: Any) -> Any:
     return value
 
 
-def build(kind: type[T], arguments: Mapping[str, Any]) -> T:
+def build(kind: type[T], arguments: Mapping[Any, Any]) -> T:
     """Make a config dataclass from a mapping, naming any key that is misspelt or missing."""
     fields = dataclasses.fields(kind)  # type: ignore[arg-type]
     known = [field.name for field in fields]
     for key in arguments:
+        if key is True and "on" in known:
+            raise LatentsError(f'{kind.__name__} has no argument True. YAML reads a bare on so: write "on" in quotes.')
         if key not in known:
             raise LatentsError(f"{kind.__name__} has no argument {key!r}. {suggest(str(key), known)}")
     for field in fields:

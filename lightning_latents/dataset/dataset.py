@@ -13,7 +13,7 @@ from lightning_latents.arrays import Ints
 from lightning_latents.config import Source, Sources, as_sources
 from lightning_latents.dataset.batch.chunk import Batch, Chunk, batch_rows
 from lightning_latents.dataset.digests import take_digests
-from lightning_latents.dataset.fields.mixing import share_defaults
+from lightning_latents.dataset.fields.mixing import check_classes, share_defaults
 from lightning_latents.dataset.fields.reader import SourceReader
 from lightning_latents.dataset.fields.schema import FieldSchema, schema_of, settle_outputs
 from lightning_latents.dataset.own import collate_items
@@ -59,6 +59,7 @@ class LatentDataset(Dataset[Batch]):
             self._readers = share_defaults([SourceReader(open_source(source)) for source in configs])
             for reader in self._readers:
                 reader.check_selected_rows()
+            check_classes(self._readers)
             self._outputs = settle_outputs(self._readers)
             self._digests = [take_digests(reader.source, reader.sample) for reader in self._readers]
 
@@ -188,6 +189,11 @@ def _with_selections(dataset: LatentDataset, selections: Sequence[Selection]) ->
     for reader, selection in zip(result._readers, selections, strict=True):
         reader.source = replace(reader.source, selection=selection)
     return result
+
+
+def check_splits(datasets: Sequence[LatentDataset]) -> None:
+    """Refuse the splits of one run if their labels would get different numbers."""
+    check_classes([reader for dataset in datasets for reader in dataset._readers])
 
 
 def check_weights(sources: Sequence[Source]) -> None:

@@ -22,6 +22,7 @@ from lightning_latents.order.hashing import digest
 from lightning_latents.order.saving.records import Content, Landmark
 from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.files.base import File
+from lightning_latents.storage.memory.page_hints import reading_parts
 
 _SAMPLED_ROWS = 32
 _VALUE_BYTES = 256
@@ -86,7 +87,9 @@ def digest_texts(texts: Iterable[str]) -> str:
 def _value_digests(table: Table, names: Sequence[str], rows: Ints) -> dict[str, list[str]]:
     """For each field and row, a digest of the value's size, its start and its middle."""
     digests = {}
-    for name, cells in table.locate(rows, names).items():
+    with reading_parts():
+        located = table.locate(rows, names)
+    for name, cells in located.items():
         sizes = cells.spans.sizes
         starts = cells.spans.narrow(0, np.minimum(sizes, _VALUE_BYTES)).to_bytes()
         middles = cells.spans.narrow(sizes // 2, np.minimum(sizes - sizes // 2, _VALUE_BYTES)).to_bytes()

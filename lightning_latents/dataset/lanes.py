@@ -7,7 +7,6 @@ from fractions import Fraction
 import numpy as np
 
 from lightning_latents.arrays import Ints
-from lightning_latents.config import Choice
 from lightning_latents.dataset.batch.chunk import Chunk
 from lightning_latents.dataset.batch.stored_part import StoredPart
 from lightning_latents.dataset.buckets import SourceBuckets, find_buckets, holds_sizes
@@ -69,8 +68,8 @@ class Lanes:
                 files.release()
 
     @property
-    def has_choices(self) -> bool:
-        return any(isinstance(field, Choice) for source in self.sources for field in source.fields.values())
+    def has_draws(self) -> bool:
+        return any(reader.has_draws for reader in self.readers)
 
     @property
     def locate_is_slow(self) -> bool:

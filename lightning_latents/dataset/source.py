@@ -12,6 +12,7 @@ import numpy as np
 from lightning_latents.config import Source, is_dataset
 from lightning_latents.dataset.fields.declared import Fields, settle_fields
 from lightning_latents.dataset.fields.flatten import flatten
+from lightning_latents.dataset.fields.settings.classes import find_classes
 from lightning_latents.dataset.join.joined import join_tables
 from lightning_latents.dataset.own import DatasetTable
 from lightning_latents.dataset.provenance import check_provenance
@@ -75,6 +76,7 @@ def open_source(source: Source) -> OpenSource:
     joins = join_tables(table, source)
     table = joins[-1] if joins else table
     fields = {} if is_own else settle_fields(source, name, table, joins[-1].declared if joins else {})
+    fields = find_classes(source, table, fields)
     where = None if source.where is None else Expression(source.where, table.fields)
     parts = 1
     if source.flatten:

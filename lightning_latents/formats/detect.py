@@ -10,12 +10,12 @@ from lightning_latents.formats.registry import FILE_FORMATS, FORMATS, PATH_FORMA
 from lightning_latents.formats.samples.listing import Walk, walk
 from lightning_latents.formats.strays import doubt_files
 from lightning_latents.storage.files.links import refuse_broken_folder_links
-from lightning_latents.storage.files.location import Location, find_location
+from lightning_latents.storage.files.location import Location, find_location, with_ranges_listed
 
 
 def open_table(source: Source) -> Table:
     """The source's rows as they are stored, with a warning if the layout or the choice of files is in doubt."""
-    table = _open_quietly(source)
+    table = _open_quietly(with_ranges_listed(source))
     for doubt in filter(None, (table.layout_doubt, table.files_doubt)):
         warn(doubt)
     return table
@@ -23,6 +23,7 @@ def open_table(source: Source) -> Table:
 
 def open_joined_table(source: Source, main: Table, key: str | None) -> Table:
     """The other side of a join, which has no `layout` to set. It must match the rows of `main`, which settles that."""
+    source = with_ranges_listed(source)
     location = find_location(source)
     entry = PATH_FORMATS.get(_ask_finders(location) or "")
     if entry and entry.keyed_opener:

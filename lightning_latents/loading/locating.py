@@ -54,7 +54,7 @@ class Locator:
         self.training = training
         transform = options.row_transform(training)
         seed_users = (transform, options.metadata, options.batch_transforms, options.device_transforms)
-        self._needs_seeds = any(seed_users) or lanes.has_choices or bool(lanes.datasets)
+        self._needs_seeds = any(seed_users) or lanes.has_draws or bool(lanes.datasets)
         # A per-row transform may change a row's length, so its rows are padded afterwards, as they are collated.
         self._pad_longest = transform is None or options.collate_fn is not None
 

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from lightning_latents.config import Source, Sources, as_sources, is_dataset
 from lightning_latents.config.values import number, whole
-from lightning_latents.dataset.dataset import LatentDataset, hold_out
+from lightning_latents.dataset.dataset import LatentDataset, check_splits, hold_out
 from lightning_latents.errors import LatentsError, examples
 
 SPLITS = ("train", "val", "test", "predict")
@@ -24,6 +24,7 @@ class Splits:
         if val_fraction is not None and ("train" not in self._sources or "val" in self._sources):
             raise LatentsError("val_fraction holds out a share of train, so give train and no val.")
         self._split_seed = whole("split_seed", split_seed, None)
+        self._opened: dict[str, list[LatentDataset]] = {}
 
     def __contains__(self, split: str) -> bool:
         return split in self._sources or (split == "val" and self._val_fraction is not None)
@@ -47,8 +48,11 @@ class Splits:
         if self._val_fraction is not None and split in ("train", "val"):
             return [self._held_out[split]]
         if split == "train":
-            return [LatentDataset(self._sources[split])]
-        return [LatentDataset(source) for source in self._sources[split]]
+            self._opened[split] = [LatentDataset(self._sources[split])]
+        else:
+            self._opened[split] = [LatentDataset(source) for source in self._sources[split]]
+        check_splits([dataset for datasets in self._opened.values() for dataset in datasets])
+        return self._opened[split]
 
     @cached_property
     def _held_out(self) -> dict[str, LatentDataset]:

@@ -7,7 +7,7 @@ import re
 import pytest
 
 import lightning_latents
-from lightning_latents import Choice, Field, Join, Pad, Source, transforms
+from lightning_latents import Choice, Crop, Field, Join, Pad, Source, transforms
 from lightning_latents.formats.registry import FORMATS
 from tests.docs.runner import read
 
@@ -23,7 +23,7 @@ def test_the_first_table_of_formats_names_every_format():
     assert set(first_cells(introduction)) - {"format"} == set(FORMATS)
 
 
-@pytest.mark.parametrize("kind", [Source, Field, Pad, Choice, Join])
+@pytest.mark.parametrize("kind", [Source, Field, Pad, Crop, Choice, Join])
 def test_the_page_of_sources_names_every_argument(kind):
     text = read("docs/sources.md")
     names = [field.name for field in dataclasses.fields(kind)]

@@ -288,12 +288,9 @@ def test_shards_of_other_ranks_are_read_with_a_warning_that_layout_silences(tmp_
 
 
 @pytest.mark.parametrize(("name", "braces"), [("shard-{i:03}.tar", "{000..001}"), ("shard-{i}.tar", "{0..1}")])
-def test_a_brace_range_is_answered_with_the_list_that_it_stands_for(name, braces, tmp_path):
+def test_a_brace_range_is_the_list_that_it_stands_for(name, braces, tmp_path):
     shards = save(tmp_path, name)
-    template = f"{tmp_path}/{name.replace('{i', '{n')}"
-    refused(tmp_path / f"shard-{braces}.tar", re.escape(f"[f'{template}' for n in range(0, 2)]"))
-    assert [template.format(n=n) for n in range(2)] == list(map(str, shards[:2]))
-    assert numbers(shards[:2]) == ROWS[:4]
+    assert numbers(tmp_path / f"shard-{braces}.tar") == numbers(shards[:2]) == ROWS[:4]
     refused(tmp_path / "shard-{0,1}.tar", "Braces are not expanded")
 
 

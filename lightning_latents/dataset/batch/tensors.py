@@ -77,6 +77,15 @@ def convert_cells(cells: Cells, dtype: torch.dtype, cast: torch.dtype) -> Cells:
     return Cells(Spans.within(converted, starts, sizes), cells.shapes)
 
 
+def join_pieces(pieces: Spans, row_sizes: Ints) -> Spans:
+    """A copy of rows that lie in several pieces each, in one piece each."""
+    pieces = pieces[np.flatnonzero(pieces.sizes)]
+    size = int(pieces.sizes.max(initial=0))
+    is_even = (pieces.sizes == size).all()
+    joined = pieces.gather(size).reshape(-1) if is_even else b"".join(pieces.to_bytes())
+    return Spans.within(joined, np.cumsum(row_sizes) - row_sizes, row_sizes)
+
+
 def to_cells(tensors: Sequence[torch.Tensor]) -> Cells:
     rank = max(tensor.dim() for tensor in tensors)
     shapes = np.array([(*tensor.shape, *(-1,) * (rank - tensor.dim())) for tensor in tensors], np.int64)

@@ -6,7 +6,7 @@ import numpy as np
 
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Choice
-from lightning_latents.dataset.batch.tensors import shape_of
+from lightning_latents.dataset.batch.tensors import join_pieces, shape_of
 from lightning_latents.dataset.fields.declared import options_of
 from lightning_latents.dataset.fields.factory import field_reader
 from lightning_latents.dataset.fields.field import Values, merge_types, merge_values
@@ -15,7 +15,6 @@ from lightning_latents.errors import LatentsError
 from lightning_latents.formats.base import Cells
 from lightning_latents.order.groups import groups
 from lightning_latents.order.hashing import Stream, hash_arrays, hash_text, uniform
-from lightning_latents.storage.memory.spans import Spans
 
 # For each group: the first of its fields, and how many variants each row has of that.
 GroupCounts = dict[str, tuple[str, Ints]]
@@ -149,8 +148,5 @@ def _take_along_axis(cells: Cells, axis: int, counts: Ints, picks: Ints) -> Cell
     starts = (numbers_in_row * counts[owners] + picks[owners]) * piece_sizes[owners]
     spans = cells.spans[owners].narrow(starts, piece_sizes[owners])
     if (pieces != 1).any():
-        is_even = (piece_sizes == piece_sizes[0]).all()
-        packed = spans.gather(int(piece_sizes[0])).reshape(-1) if is_even else b"".join(spans.to_bytes())
-        sizes = pieces * piece_sizes
-        spans = Spans.within(packed, np.cumsum(sizes) - sizes, sizes)
+        spans = join_pieces(spans, pieces * piece_sizes)
     return Cells(spans, np.delete(shapes, axis, axis=1))

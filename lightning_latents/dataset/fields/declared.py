@@ -9,15 +9,22 @@ from lightning_latents.config import Choice, Field, Source
 from lightning_latents.config.values import changed_settings
 from lightning_latents.errors import LatentsError, suggest
 from lightning_latents.formats.base import Table
+from lightning_latents.formats.globs import is_glob, only_match
 
 Fields = dict[str, Field | Choice]
 
 
-@dataclass(frozen=True, repr=False, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class SettledField(Field):
     """A `Field` with what its table has shown about it."""
 
     is_stored: bool = True  # if not, every row takes the default
+    member: str | None = None  # with `load`, the name of the array in each file
+    has_found_classes: bool = False  # `classes` lists the stored labels
+
+    @classmethod
+    def of(cls, field: Field) -> "SettledField":
+        return field if isinstance(field, cls) else cls(**changed_settings(field))
 
 
 class PresenceField(SettledField):
@@ -40,14 +47,18 @@ def names_of(field: Field) -> tuple[str, ...]:
     """The stored names of a settled field."""
     if isinstance(field, SettledField) and not field.is_stored:
         return ()
+    if isinstance(field.shape, str):
+        return str(field.name), field.shape
     return field.name if isinstance(field.name, tuple) else (str(field.name),)
 
 
 def known_shape(table: Table, field: Field) -> Sequence[int] | None:
     """The shape that the declaration or the format gives each row of a settled field, if either does."""
-    names = names_of(field)
-    if field.shape is not None or not names:
+    if isinstance(field.shape, tuple):
         return field.shape
+    names = names_of(field)
+    if field.shape or field.load or field.classes or not names:
+        return None
     return table.fields[names[0]].shape
 
 
@@ -70,19 +81,34 @@ def rename_stored(output: str, field: Field | Choice, rename: Callable[[str], st
             return option
         if isinstance(option.name, tuple):
             return replace(option, name=list(map(rename, option.name)))
-        return replace(option, name=rename(output if option.name is None else str(option.name)))
+        name = rename(output if option.name is None else str(option.name))
+        return replace(option, name=name, shape=rename(option.shape) if isinstance(option.shape, str) else option.shape)
 
     return map_options(field, change)
 
 
-def resolve(output: str, field: Field | Choice, known: Collection[str]) -> Field | Choice:
-    """The field as it applies to a table that has the `known` names."""
+def resolve(output: str, field: Field | Choice, known: Collection[str], label: str) -> Field | Choice:
+    """The field as it applies to the table `label`, which has the `known` names."""
+
+    def find(name: str) -> str:
+        if name in known or not is_glob(name):
+            return name
+        return only_match(name, known, f"every row of {label}") or name
 
     def change(option: Field) -> Field:
-        name = output if option.name is None else option.name
+        if isinstance(option.name, tuple):
+            return replace(option, name=list(map(find, option.name)))
+        name = output if option.name is None else str(option.name)
+        if option.load or option.classes:
+            option = SettledField.of(option)
+        columns = [column for column in known if name.startswith(f"{column}.")] if option.load else []
+        if columns and name not in known:
+            column = max(columns, key=len)
+            return replace(SettledField.of(option), name=column, member=name.removeprefix(f"{column}."))
+        name = find(name)
         if option.default is not None and name not in known:
-            return SettledField(**changed_settings(option), is_stored=False)
-        return option
+            return replace(SettledField.of(option), is_stored=False)
+        return replace(option, name=name)
 
     return map_options(field, change)
 
@@ -97,15 +123,17 @@ def settle_fields(source: Source, label: str, table: Table, declared: Fields) ->
         if name in table.fields or name in declared:
             return name
         # The columns that a join stacks or chooses among have inner names, such as `target[energy]`.
-        known = [stored for stored in table.fields if stored.partition("[")[0] not in declared]
-        raise LatentsError(f"Source {label!r} has no field {name!r}. {suggest(name, [*known, *declared])}")
+        shown = [stored for stored in table.fields if stored.partition("[")[0] not in declared]
+        matching = f", nor one that matches it in {table.file_of(0)}" if is_glob(name) else ""
+        raise LatentsError(f"Source {label!r} has no field {name!r}{matching}. {suggest(name, [*shown, *declared])}")
 
+    known = dict.fromkeys([*table.fields, *declared])
     wanted = cast(Fields | None, source.fields)
     if wanted is None:
         wanted = _default_fields(table, declared, source.allow_pickle)
     settled: Fields = {}
     for output, given in wanted.items():
-        field = rename_stored(output, resolve(output, given, [*table.fields, *declared]), check)
+        field = rename_stored(output, resolve(output, given, known, table.label), check)
         if isinstance(field, Field) and field == Field(field.name) and field.name in declared:
             settled[output] = declared[str(field.name)]
         else:
@@ -143,4 +171,4 @@ def _on_top_of_join(declared: Fields, label: str, field: Field) -> Field:
     if isinstance(below, Choice):
         raise LatentsError(f"{field.name!r} is a Choice of a join of {label!r}. Give its settings in Join(fields=).")
     given = changed_settings(replace(field, name=None))
-    return replace(below, **given)
+    return replace(SettledField.of(below) if isinstance(field, SettledField) else below, **given)

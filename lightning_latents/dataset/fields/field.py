@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, Protocol, cast
 
 import numpy as np
 import torch
@@ -47,15 +47,26 @@ class ValueType:
         return self.cast or self.kind
 
 
+class Unpacker(Protocol):
+    """Makes arrays of a field's cells, before its other settings apply. A bad cell raises `BadRow`, with its place."""
+
+    stored: StoredField  # what it makes
+
+    def unpack(self, rows: Ints, cells: Cells) -> Cells: ...
+
+
 class FieldReader:
     """Reads one stored field as a `Field` declares it. The rows of `sample` tell if decoded objects are numbers."""
 
-    def __init__(self, source: OpenSource, name: str, field: Field, sample: Ints) -> None:
+    def __init__(
+        self, source: OpenSource, name: str, field: Field, sample: Ints, unpacker: Unpacker | None = None
+    ) -> None:
         self.stored_names: tuple[str, ...] = (name,)
         self._source = source
         self._name = name
         self._field = field
-        self._stored = _readable_field(source, name)
+        self._unpacker = unpacker
+        self._stored = unpacker.stored if unpacker else _readable_field(source, name)
         self._is_decoded = self._stored.kind in ("text", "object")
         self._has_warned = False
 
@@ -66,7 +77,7 @@ class FieldReader:
             self.type = ValueType(self._stored.kind)
         else:
             self.type = ValueType("array", dtype, field.cast or dtype)
-            self._shapes = RowShapes(dtype, field.shape, own_dtype, self._stored.shape)
+            self._shapes = RowShapes(dtype, cast(Sequence[int] | None, field.shape), own_dtype, self._stored.shape)
 
     def read(self, rows: Ints) -> Values:
         return self.convert(rows, self._source.table.locate(rows, self.stored_names))
@@ -112,6 +123,11 @@ class FieldReader:
         return "empty arrays" if self.type.dtype else f"empty {self.type.kind}"
 
     def _convert(self, rows: Ints, cells: Cells) -> Values:
+        if self._unpacker:
+            try:
+                cells = self._unpacker.unpack(rows, cells)
+            except BadRow as error:
+                raise self._bad_row(int(rows[error.row]), error.problem) from None
         if self.type.dtype is None:
             return np.fromiter(self._decode(rows, cells), object, len(rows))
         if self._is_decoded:
@@ -190,13 +206,14 @@ class FieldReader:
             raise self._bad_row(row, f"holds {value!r:.60}, which is not {dtype}") from error
 
     def _refuse_array_settings(self) -> None:
-        if self._field.shape is not None or self._field.cast or self._field.pad:
+        if self._field.shape is not None or self._field.cast or self._field.pad or self._field.crop:
             way_out = "Declare its dtype=" if self._stored.kind == "bytes" else "Add cast= if it holds numbers"
-            self._refuse(f"holds {self._stored.kind} values, so it cannot be reshaped, cast or padded. {way_out}")
+            self._refuse(
+                f"holds {self._stored.kind} values, so it cannot be reshaped, cast, cropped or padded. {way_out}"
+            )
 
     def _bad_row(self, row: int, problem: str, way_out: str = "") -> LatentsError:
-        way_out = way_out or "Mend the row, or leave it out with exclude=."
-        return LatentsError(f"Field {self._name!r} of {self._source.describe(row)} {problem}. {way_out}")
+        return bad_row(self._source, self._name, row, problem, way_out)
 
     def _refuse(self, problem: str) -> NoReturn:
         raise LatentsError(f"Field {self._name!r} of source {self._source.name!r} {problem}.")
@@ -212,7 +229,7 @@ class ColumnStack:
         self._readers = [FieldReader(source, name, scalar, sample) for name in names]
         dtype = _widest_dtype([str(reader.type.cast) for reader in self._readers])
         self.type = ValueType("array", dtype, dtype)
-        shape = field.shape or (len(names),)
+        shape = cast(Sequence[int] | None, field.shape) or (len(names),)
         try:
             self._shape = np.empty(len(names)).reshape(shape).shape
         except ValueError as error:
@@ -234,6 +251,11 @@ class ColumnStack:
     def check_selected_rows(self) -> None:
         for reader in self._readers:
             reader.check_selected_rows()
+
+
+def bad_row(source: OpenSource, name: str, row: int, problem: str, way_out: str = "") -> LatentsError:
+    way_out = way_out or "Mend the row, or leave it out with exclude=."
+    return LatentsError(f"Field {name!r} of {source.describe(row)} {problem}. {way_out}")
 
 
 def merge_values(count: int, parts: list[tuple[Ints | slice, Values, ValueType]], merged: ValueType) -> Values:

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Field
 from lightning_latents.dataset.batch.tensors import shape_of
-from lightning_latents.dataset.fields.declared import Fields, all_options, map_options, stored_names
+from lightning_latents.dataset.fields.declared import Fields, all_options, map_options, names_of, stored_names
 from lightning_latents.dataset.views import View
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError
@@ -91,6 +92,12 @@ class FlatTable(View):
 
 def flatten(table: Table, fields: Fields, filtered: Sequence[str]) -> tuple[FlatTable, Fields]:
     """`Field.shape` describes a stored row, and loses its first axis here. `filtered` are the fields of `where`."""
+    for field in all_options(fields):
+        if field.load or isinstance(field.shape, str):
+            raise LatentsError(
+                f"flatten must know the shape of {field.name!r} in {table.label} at opening, so it goes with neither "
+                "load= nor a shape from a column. Store the arrays first, with `lightning-latents pack`."
+            )
     used = stored_names(fields)
     stored = _stored_shapes(table, [*used, *filtered])
     declared = {str(field.name): _declared_shape(table, field) for field in all_options(fields) if _is_reshaped(field)}
@@ -113,7 +120,7 @@ def flatten(table: Table, fields: Fields, filtered: Sequence[str]) -> tuple[Flat
 
 def _is_reshaped(field: Field) -> bool:
     """Whether the field declares the shape of one stored field. That of stacked columns is no stored row's."""
-    return bool(field.shape) and not isinstance(field.name, tuple)
+    return bool(field.shape) and names_of(field) == (field.name,)
 
 
 def _count_parts(table: Table, shapes: dict[str, Shape]) -> int:
@@ -162,7 +169,7 @@ def _sampled_shape(table: Table, name: str) -> Shape:
 
 def _declared_shape(table: Table, field: Field) -> Shape:
     name = str(field.name)
-    first, *rest = field.shape or ()
+    first, *rest = cast(Shape, field.shape)
     dtype = field.dtype or table.fields[name].dtype
     if dtype is None:
         return ()  # The field's reader refuses a shape with no dtype.

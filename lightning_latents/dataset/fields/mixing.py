@@ -5,9 +5,11 @@ from dataclasses import replace
 from typing import cast
 
 from lightning_latents.config import Field
-from lightning_latents.dataset.fields.declared import Fields, SettledField, presence_of
+from lightning_latents.config.values import shortened
+from lightning_latents.dataset.fields.declared import Fields, SettledField, options_of, presence_of
 from lightning_latents.dataset.fields.reader import SourceReader
 from lightning_latents.dataset.fields.schema import settle_output
+from lightning_latents.errors import LatentsError
 
 
 def share_defaults(readers: Sequence[SourceReader]) -> list[SourceReader]:
@@ -27,11 +29,28 @@ def share_defaults(readers: Sequence[SourceReader]) -> list[SourceReader]:
     return shared
 
 
+def check_classes(readers: Sequence[SourceReader]) -> None:
+    """Refuse sources in which `classes=True` gives one label different numbers, or one number to different labels."""
+    firsts: dict[str, tuple[str, SettledField]] = {}
+    for reader in readers:
+        for name, declared in reader.source.fields.items():
+            field = options_of(declared)[0]
+            if not isinstance(field, SettledField) or not isinstance(field.classes, tuple):
+                continue
+            first_source, first = firsts.setdefault(name, (reader.source.name, field))
+            if first.classes != field.classes and (first.has_found_classes or field.has_found_classes):
+                raise LatentsError(
+                    f"Field {name!r} has the classes {shortened(first.classes)} in source {first_source!r}, but "
+                    f"{shortened(field.classes)} in {reader.source.name!r}, so their numbers would differ. Give all "
+                    "sources one list in classes=."
+                )
+
+
 def _like_others(name: str, field: Field, storing: Sequence[SourceReader]) -> Field:
     """The field with their dtype, shape and padding, where it declares none."""
     theirs = settle_output(name, storing)
     if theirs.cast is None:
         return field
-    if field.shape is None and theirs.shape is not None:
+    if not isinstance(field.shape, tuple) and theirs.shape is not None:
         field = replace(field, shape=[size or 0 for size in theirs.shape])
     return replace(field, cast=field.cast or field.dtype or theirs.cast, pad=field.pad or theirs.pad)

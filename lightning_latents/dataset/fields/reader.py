@@ -1,20 +1,22 @@
 """Read all output fields of one source."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import cast
 
 import numpy as np
 
 from lightning_latents.arrays import Ints
-from lightning_latents.config import Choice, Field, Pad
+from lightning_latents.config import Choice, Pad
 from lightning_latents.dataset.fields.choice import ChoiceReader, GroupCounts, check_groups
-from lightning_latents.dataset.fields.declared import options_of
-from lightning_latents.dataset.fields.defaults import DefaultReader
+from lightning_latents.dataset.fields.declared import all_options, names_of, options_of
 from lightning_latents.dataset.fields.factory import AnyFieldReader, field_reader
 from lightning_latents.dataset.fields.field import FieldReader, Values, ValueType
+from lightning_latents.dataset.fields.settings.crop import crop_groups
+from lightning_latents.dataset.fields.settings.defaults import DefaultReader
 from lightning_latents.dataset.source import OpenSource
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.base import StoredField, Table, spread
+from lightning_latents.formats.base import Cells, StoredField, Table, spread
 
 _SAMPLE_RUNS = 4
 _RUN_ROWS = 32
@@ -47,38 +49,50 @@ class SourceReader:
         self.defaulted = list(defaults)
         self.constants = {name for name, reader in defaults.items() if reader.is_constant}
         self.plain_texts = {name for name, reader in self._plain.items() if reader.type.kind == "text"} - set(defaults)
-        stored_names = (name for reader in self._plain.values() for name in reader.stored_names)
+        self._crop_groups = crop_groups(source)
+        self._cropped = {name: group for group in self._crop_groups for name in group.crops}
+        self._whole = {name: reader for name, reader in self._plain.items() if name not in self._cropped}
+        stored_names = (name for reader in self._whole.values() for name in reader.stored_names)
         self._plain_stored_names = list(dict.fromkeys(stored_names))
 
         check_groups(source, list(self._choices.values()))
         self._read_choices(self.sample[:_RUN_ROWS], None)  # A wrong axis shows now.
+        self._read_crops(self.sample[:_RUN_ROWS], None)
+
+    @property
+    def has_draws(self) -> bool:
+        return bool(self._choices or self._cropped)
 
     @property
     def copies_rows(self) -> bool:
         """Whether `read` copies or converts arrays. Usually it only works out where they lie."""
-        return any(cast(Field, self.source.fields[name]).cast for name in set(self.defaulted) - self.constants)
+        options = all_options(self.source.fields)
+        is_converted = any(option.cast and option.default is not None and names_of(option) for option in options)
+        is_loaded = any(option.load for option in options)
+        return is_converted or is_loaded or any(group.copies_rows for group in self._crop_groups)
 
     def read(self, rows: Ints, seeds: Ints | None, undecoded: Collection[str] = ()) -> dict[str, Values]:
-        """`seeds` drive each `Choice`. `undecoded` names those of `plain_texts` that are left where they lie."""
+        """`seeds` drive each `Choice` and `Crop`. `undecoded` names those of `plain_texts` that stay where they lie."""
         table = self.source.table
         for files in table.file_sets():
             files.check_some()
         located = table.locate(rows, self._plain_stored_names) if self._plain_stored_names else {}
         values: dict[str, Values] = {}
-        for name, reader in self._plain.items():
+        for name, reader in self._whole.items():
             if name in undecoded and isinstance(reader, FieldReader):
                 cells = located[reader.stored_names[0]]
                 reader.check_missing(rows, cells)
                 values[name] = cells
             else:
                 values[name] = reader.convert(rows, located)
-        return values | self._read_choices(rows, seeds)
+        return values | self._read_choices(rows, seeds) | self._read_crops(rows, seeds)
 
     def variants(self, name: str, rows: Ints) -> list[Values]:
-        """One field of these rows, once for each option that a `Choice` could draw."""
-        if name in self._plain:
-            return [self._plain[name].read(rows)]
-        return self._choices[name].variants(rows)
+        """One field of these rows, once for each option that a `Choice` could draw. A crop is its fixed part."""
+        if name not in self._cropped:
+            return self._whole_variants(name, rows)
+        read_whole = cast(Callable[[Ints], list[Cells]], partial(self._whole_variants, name))
+        return list(self._cropped[name].variants(name, rows, read_whole))
 
     def stored_names(self, name: str) -> list[str]:
         """The stored fields that an output field is made of."""
@@ -94,7 +108,24 @@ class SourceReader:
 
     def _read_choices(self, rows: Ints, seeds: Ints | None) -> dict[str, Values]:
         seen: GroupCounts = {}
-        return {name: reader.read(rows, seeds, seen) for name, reader in self._choices.items()}
+        choices = {name: reader for name, reader in self._choices.items() if name not in self._cropped}
+        return {name: reader.read(rows, seeds, seen) for name, reader in choices.items()}
+
+    def _read_crops(self, rows: Ints, seeds: Ints | None) -> dict[str, Values]:
+        def read_whole(name: str, run: slice) -> Cells:
+            if name in self._plain:
+                return cast(Cells, self._plain[name].read(rows[run]))
+            return cast(Cells, self._choices[name].read(rows[run], None if seeds is None else seeds[run], {}))
+
+        values: dict[str, Values] = {}
+        for group in self._crop_groups:
+            values |= group.read(rows, seeds, read_whole)
+        return values
+
+    def _whole_variants(self, name: str, rows: Ints) -> list[Values]:
+        if name in self._plain:
+            return [self._plain[name].read(rows)]
+        return self._choices[name].variants(rows)
 
 
 def in_runs(rows: Ints) -> list[Ints]:

@@ -5,14 +5,19 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
+
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Choice, Field, Join, Source
-from lightning_latents.dataset.fields.declared import Fields, rename_stored, resolve, stored_names
+from lightning_latents.config.fields import declared_names
+from lightning_latents.dataset.fields.declared import Fields, all_options, rename_stored, resolve, stored_names
 from lightning_latents.dataset.join.names import KEY, ROW
 from lightning_latents.dataset.views import View, identity, is_joined, main_table
 from lightning_latents.errors import LatentsError, examples, suggest
 from lightning_latents.formats.base import Cells, StoredField, Table
 from lightning_latents.formats.detect import open_joined_table, open_table
+from lightning_latents.formats.globs import is_glob
+from lightning_latents.storage.memory.spans import Spans
 
 if TYPE_CHECKING:
     from lightning_latents.dataset.join.matching import Match
@@ -37,6 +42,7 @@ class JoinedTable(View):
             self.key_columns.add(match.key_column)
 
         wanted = cast(Fields | None, join.fields) or self._default_fields()
+        self.is_optional = all(option.default is not None for option in all_options(wanted)) and bool(wanted)
         clashes = list(filter(self._is_taken, wanted))
         if clashes:
             raise LatentsError(
@@ -56,7 +62,7 @@ class JoinedTable(View):
         theirs, ours = self._by_side(names)
         cells = self.inner.locate(rows, ours) if ours else {}
         if theirs:
-            located = self.other.locate(self.match.their_rows(rows), list(dict.fromkeys(theirs.values())))
+            located = self._locate_theirs(rows, list(dict.fromkeys(theirs.values())))
             cells |= {name: located[column] for name, column in theirs.items()}
         return cells
 
@@ -81,9 +87,25 @@ class JoinedTable(View):
 
     def check_rows(self, pieces: Iterable[Ints]) -> None:
         """Refuse selected rows that have no match: now, and not when a batch first meets them."""
-        if self.match.unmatched:
+        if self.match.unmatched and not self.is_optional:
             for rows in pieces:
                 self.match.their_rows(rows)
+
+    def _locate_theirs(self, rows: Ints, columns: Sequence[str]) -> dict[str, Cells]:
+        """Where all fields have a default, a row with no match lacks them."""
+        if not (self.is_optional and self.match.unmatched):
+            return self.other.locate(self.match.their_rows(rows), columns)
+        is_matched = self.match.are_matched(rows)
+        nothing = Cells(Spans.merge(len(rows), []), None, np.ones(len(rows), bool))
+        if not is_matched.any():
+            return dict.fromkeys(columns, nothing)
+        matched = np.flatnonzero(is_matched)
+        lacking = np.flatnonzero(~is_matched)
+        located = self.other.locate(self.match.their_rows(rows[matched]), columns)
+        return {
+            column: Cells.merge(len(rows), [(matched, cells), (lacking, nothing[lacking])])
+            for column, cells in located.items()
+        }
 
     def _default_fields(self) -> Fields:
         """All that the other table reads by default, but for columns that would only repeat one of the source's."""
@@ -98,15 +120,16 @@ class JoinedTable(View):
 
     def _declare(self, output: str, field: Field | Choice) -> None:
         has_one_column = isinstance(field, Field) and not isinstance(field.name, tuple)
+        shape_column = field.shape if isinstance(field, Field) else None
 
         def expose(column: str) -> str:
             if column not in self.other.fields:
                 raise LatentsError(f"{self.other.label} has no column {column!r}. {suggest(column, self.other.fields)}")
-            name = output if has_one_column else f"{output}[{column}]"
+            name = output if has_one_column and column != shape_column else f"{output}[{column}]"
             self.columns[name] = column
             return name
 
-        renamed = rename_stored(output, resolve(output, field, self.other.fields), expose)
+        renamed = rename_stored(output, resolve(output, field, self.other.fields, self.other.label), expose)
         if renamed != Field(output):
             self.declared[output] = renamed
 
@@ -114,7 +137,8 @@ class JoinedTable(View):
         """The other columns are there for `where` and `bucket_by`, if their names are free."""
         offered = {}
         for name, stored in self.other.fields.items():
-            if name not in taken and name not in self.declared:
+            is_free = name not in taken or taken[name].is_unseen
+            if is_free and name not in self.declared:
                 self.columns[name] = name
                 offered[name] = replace(stored, by_default=False)
         return offered
@@ -142,17 +166,17 @@ def beside(source: Source, path: Any) -> Source:
 def _open_and_match(join: Join, source: Source, table: Table) -> tuple[Table, "Match"]:
     from lightning_latents.dataset.join.matching import match_rows  # It imports pyarrow, which takes a while.
 
-    our_field = _key_field(table, join.key)
+    our_field = _key_field(table, join.key) if join.on is None else _checked_on(table, join.on)
     columns = _named_columns(join)
     other = _open_other(join, source, table)
     try:
-        return other, match_rows(table, other, join.key, our_field, columns, source)
+        return other, match_rows(table, other, join, our_field, columns, source)
     except LatentsError:
         # A few files may be fields or rows. If the source stores their names as its keys, they are rows.
-        if our_field is not None and other.layout == "stacked":
+        if (our_field or join.key_pattern) and other.layout == "stacked":
             with suppress(LatentsError):
-                other = open_table(replace(beside(source, join.path), layout="samples"))
-                match = match_rows(table, other, join.key, our_field, columns, source)
+                other = open_table(replace(_other_source(join, source), layout="samples"))
+                match = match_rows(table, other, join, our_field, columns, source)
                 if match.unmatched < table.rows:
                     return other, match
         raise
@@ -170,6 +194,18 @@ def _key_field(table: Table, key: str | None) -> str | None:
     return KEY if is_packed else None
 
 
+def _checked_on(table: Table, on: str) -> str:
+    if on not in table.fields and on != ROW:
+        raise LatentsError(f"{table.label} has no field {on!r} for Join(on=). {suggest(on, table.fields)}")
+    return on
+
+
+def _other_source(join: Join, source: Source) -> Source:
+    """It is told of the fields only if it must look for some in each row."""
+    is_told = any(is_glob(name) or field.default is not None for name, field in declared_names(join.fields))
+    return replace(beside(source, join.path), fields=join.fields if is_told else None)
+
+
 def _named_columns(join: Join) -> list[str]:
     """The columns that `Join.fields` names."""
     fields = cast(Fields, join.fields or {})
@@ -178,7 +214,7 @@ def _named_columns(join: Join) -> list[str]:
 
 def _open_other(join: Join, source: Source, table: Table) -> Table:
     """Columns that `Join.fields` leaves out stay available to filters, unless they keep the table from opening."""
-    other = beside(source, join.path)
+    other = _other_source(join, source)
     try:
         return open_joined_table(other, main_table(table), join.key)
     except LatentsError:

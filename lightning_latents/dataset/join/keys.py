@@ -1,5 +1,6 @@
 """Read the keys of a table's rows, and match keys that different programs have spelt in different ways."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow.compute as pc
 from lightning_latents.arrays import Ints
 from lightning_latents.dataset.join.names import ROW
 from lightning_latents.dataset.select.scan import read_scalars, scan
-from lightning_latents.errors import examples
+from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.base import StoredField, Table
 from lightning_latents.order.selection import AllRows, ListedRows
 
@@ -37,6 +38,23 @@ def read_keys(table: Table, name: str | None, rows: Ints | None = None, *, allow
         scalars = read_scalars(table, name, piece, located[name], allow_pickle)
         pieces.append(pa.array(scalars.values, mask=scalars.missing).cast(pa.large_string()))
     return as_keys(pa.chunked_array(pieces, pa.large_string()))
+
+
+def cut_keys(keys: pa.Array, pattern: str | None, table: Table) -> pa.Array:
+    """The first group of the pattern in the key of each row of a table."""
+    if pattern is None:
+        return keys
+    search = re.compile(pattern).search
+    parts = []
+    for row, key in enumerate(keys.to_pylist()):
+        match = key and search(key)
+        if key and not (match and match[1]):
+            raise LatentsError(
+                f"key_pattern {pattern!r} finds nothing in {key!r}, the key of row {row} ({table.file_of(row)}). "
+                "Correct the pattern, or choose the files with a glob."
+            )
+        parts.append(match and match[1])
+    return pa.array(parts, pa.large_string())
 
 
 def can_be_keys(field: StoredField) -> bool:

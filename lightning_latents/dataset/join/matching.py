@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_latents.arrays import Ints
-from lightning_latents.config import Source
-from lightning_latents.dataset.join.keys import as_keys, can_be_keys, find_keys, only_counts, read_keys, show
+from lightning_latents.arrays import Ints, Mask
+from lightning_latents.config import Join, Source
+from lightning_latents.dataset.join.keys import as_keys, can_be_keys, cut_keys, find_keys, only_counts, read_keys, show
 from lightning_latents.dataset.join.names import KEY, ROW
 from lightning_latents.dataset.join.position import OrderCheck, has_evidence
 from lightning_latents.dataset.select.downloads import announce_scan
@@ -38,6 +38,9 @@ class Match:
 
     def their_rows(self, rows: Ints) -> Ints:
         return rows
+
+    def are_matched(self, rows: Ints) -> Mask:
+        return np.ones(len(rows), bool)
 
     def name_rows(self, their_rows: Ints) -> str | None:
         """The keys of some rows of the other table, for a message."""
@@ -73,6 +76,9 @@ class KeyMatch(Match):
             )
         return their_rows
 
+    def are_matched(self, rows: Ints) -> Mask:
+        return np.asarray(self._found.take("their_row", rows) >= 0)
+
     def name_rows(self, their_rows: Ints) -> str:
         keys = read_keys(self._other, self.key_column, np.unique(their_rows)[:9], allow_pickle=self._allow_pickle)
         return examples(keys.to_pylist())
@@ -82,13 +88,15 @@ class KeyMatch(Match):
 
 
 def match_rows(
-    table: Table, other: Table, key: str | None, our_field: str | None, columns: Collection[str], source: Source
+    table: Table, other: Table, join: Join, our_field: str | None, columns: Collection[str], source: Source
 ) -> Match:
     """`our_field` holds the source's keys, unless those are its rows' names. `Join.fields` names `columns`."""
-    matcher = _Matcher(table, other, key, our_field, columns, source)
+    matcher = _Matcher(table, other, join, our_field, columns, source)
     if matcher.is_by_position:
+        if join.key_pattern is not None:
+            raise LatentsError(f"{other.label} is joined by position, so its key_pattern has no keys. Set Join(key=).")
         matcher.check_lengths()
-        if key == ROW or not has_evidence(table, other):
+        if join.key == ROW or not has_evidence(table, other):
             return Match()
     found = derive(Cache.of(source), "joins", matcher.cache_key(), matcher.fill)
     if found.metadata.get("doubt"):
@@ -105,14 +113,17 @@ class _Matcher:
         self,
         table: Table,
         other: Table,
-        key: str | None,
+        join: Join,
         our_field: str | None,
         columns: Collection[str],
         source: Source,
     ) -> None:
         self._table = table
         self._other = other
-        self._key = key
+        self._key = join.key
+        self._on = join.on
+        self._their_pattern = join.key_pattern
+        self._our_pattern = source.key_pattern if _goes_by_row_keys(table, our_field) else None
         self._our_field = our_field
         self._columns = sorted(columns)
         self._source = source
@@ -123,6 +134,8 @@ class _Matcher:
 
     @property
     def is_by_position(self) -> bool:
+        if self._on is not None:
+            return False
         if self._key is None:
             return not self._we_have_keys and not self._their_names
         return self._key == ROW and ROW not in self._table.fields and ROW not in self._other.fields
@@ -147,12 +160,14 @@ class _Matcher:
 
     def cache_key(self) -> str:
         """Asking a folder of files for its identity looks at every file, so names stand in for it where they can."""
-        our_fields = list(self._table.fields) if self._our_field is None else [self._our_field]
+        our_fields = list(self._table.fields) if self._our_field in (None, ROW) else [self._our_field]
         ours = self._our_names or identity(self._table, our_fields)
         by_their_names = self._their_names and self._key not in self._other.fields
         theirs = self._their_names if by_their_names else identity(self._other, list(self._other.fields))
         columns = self._columns if self.is_by_position else []
-        return json.dumps([_VERSION, self._key, self._our_field, columns, ours, theirs, self._their_names])
+        parts = [_VERSION, self._key, self._our_field, columns, ours, theirs, self._their_names]
+        settings = [self._on, self._our_pattern, self._their_pattern]
+        return json.dumps([*parts, settings] if any(settings) else parts)
 
     def fill(self, writer: ColumnWriter) -> None:
         if self.is_by_position:
@@ -163,9 +178,9 @@ class _Matcher:
         if ours in self._table.fields:
             names = [cast(str, ours)]
             announce_scan(f"Join(key={ours!r})", self._source, self._table, names, AllRows(self._table.rows))
-        wanted = self._read(self._table, ours)
+        wanted = cut_keys(self._read(self._table, ours), self._our_pattern, self._table)
         theirs = self._choose_theirs(wanted)
-        known = self._read(self._other, theirs)
+        known = cut_keys(self._read(self._other, theirs), self._their_pattern, self._other)
         self._refuse_duplicates(theirs, known)
         their_rows = find_keys(wanted, known)
         writer.append({"their_row": their_rows})
@@ -174,6 +189,10 @@ class _Matcher:
 
     def _choose_ours(self) -> str | None:
         table, other, key = self._table, self._other, self._key
+        if self._on is not None:
+            if key not in (None, ROW) and key not in other.fields:
+                raise self._no_such_column()
+            return self._our_field
         if key == ROW:
             return ROW
         if self._we_have_keys:
@@ -194,7 +213,7 @@ class _Matcher:
 
     def _choose_theirs(self, wanted: pa.Array) -> str | None:
         other, key = self._other, self._key
-        if key in other.fields:
+        if key in other.fields or (key == ROW and self._on is not None):
             return key
         if self._their_names:
             return None
@@ -267,6 +286,12 @@ class _Matcher:
     def _no_such_column(self) -> LatentsError:
         key, other = str(self._key), self._other
         return LatentsError(f"{other.label} has no column {key!r} to join by. {suggest(key, other.fields)}")
+
+
+def _goes_by_row_keys(table: Table, our_field: str | None) -> bool:
+    """Whether a join matches the keys of the source's rows. Where they have none, the joined field stands for them."""
+    has_keys = table.keys() is not None or KEY in main_table(table).fields
+    return our_field in (None, KEY) or not has_keys
 
 
 def _telling_index(table: Table) -> str | None:

@@ -37,6 +37,8 @@ class _Use:
         is_reached = np.zeros(self.table.rows, bool)
         for rows in in_pieces(selection):
             stored_rows = rows // parts
+            if self.join:
+                stored_rows = stored_rows[self.join.match.are_matched(stored_rows)]
             is_reached[self.join.match.their_rows(stored_rows) if self.join else stored_rows] = True
         return is_reached
 

@@ -10,9 +10,11 @@ from lightning_latents.formats.arrays.layouts.layout import (
 from lightning_latents.formats.arrays.readers import array_format
 from lightning_latents.formats.arrays.stacking.axes import doubt_ranks, refuse_lost_axis
 from lightning_latents.formats.arrays.stacking.open import read_shards
+from lightning_latents.formats.arrays.stacking.shards import first_array
 from lightning_latents.formats.arrays.stacking.stacked import StackedTable
 from lightning_latents.formats.base import FileLayout, Table
 from lightning_latents.formats.chosen import ChosenFiles
+from lightning_latents.formats.globs import with_globs
 from lightning_latents.formats.names import pattern_of
 from lightning_latents.formats.samples.index import LABEL
 from lightning_latents.formats.samples.opener import open_archives, open_file_per_row
@@ -72,6 +74,7 @@ def _open_shards(files: ChosenFiles) -> Table:
     shards = read_shards(files.format, files.location, files.as_shards(), files.source.allow_pickle)
     if is_guess:
         refuse_records(shards[0])
+    shards = with_globs(shards, wanted, [first_array(shard).file.label for shard in shards])
     refuse_lost_axis(shards, wanted)
     table = StackedTable(files.format, files.location.label, shards, wanted)
     table.layout = "stacked"

@@ -12,11 +12,13 @@ import numpy as np
 
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Source
+from lightning_latents.config.fields import declared_names
 from lightning_latents.errors import BadRow, LatentsError, examples
 from lightning_latents.formats.arrays.blobs import MOST_FIELDS
 from lightning_latents.formats.arrays.stored import field_of
 from lightning_latents.formats.base import Cells, Checksum, FileSeries, StoredField, Table, sample_files
 from lightning_latents.formats.derived import ShardedColumn
+from lightning_latents.formats.globs import is_glob, matching, several_matches
 from lightning_latents.formats.names import last_part, split_name, stem_of
 from lightning_latents.formats.samples import tars
 from lightning_latents.formats.samples.index import (
@@ -84,6 +86,9 @@ class ArchiveTable(Table):
         self._loose = sorted({name for index in self._indexes for name in index.facts["loose"]})
         self._indexed: dict[str, _IndexedField] = {}
         self.fields = self._settle_fields(lone_name, must_agree=source.fields is None)
+        globs = [name for name, _ in declared_names(source.fields) if is_glob(name) and name not in self.fields]
+        self._matches = {glob: matching(glob, self.fields) for glob in globs}
+        self.fields |= {glob: self._glob_field(glob) for glob in globs if self._matches[glob]}
         if source.fields is None:
             complete = [name for name in self._loose if self._merge_columns(name, name).count == self.rows]
             warn_of_loose_files(self.label, self.fields, complete)
@@ -92,6 +97,9 @@ class ArchiveTable(Table):
         shards, places = self.split(rows)
         cells = {}
         for name in names:
+            if name in self._matches:
+                cells[name] = self._locate_glob(name, rows)
+                continue
             field = self._indexed[name]
             stored = field.column.spans(shards, places)
             parts = [
@@ -189,6 +197,34 @@ class ArchiveTable(Table):
             fields[output] = replace(field, shape=shape, by_default=by_default, is_loose=name in self._loose)
             self._indexed[output] = self._index_field(name, whole)
         return fields
+
+    def _glob_field(self, glob: str) -> StoredField:
+        matches = self._matches[glob]
+        first, *others = (self.fields[name] for name in matches)
+        if any((other.kind, other.dtype) != (first.kind, first.dtype) for other in others):
+            raise LatentsError(
+                f"The glob {glob!r} matches {examples(matches)} in {self.label}, which differ in their dtypes. "
+                "Narrow it."
+            )
+        has_one_shape = all(other.shape == first.shape for other in others)
+        return replace(first, shape=first.shape if has_one_shape else None, by_default=False)
+
+    def _locate_glob(self, glob: str, rows: Ints) -> Cells:
+        """Each row's one value among those that the glob matches."""
+        located = self.locate(rows, self._matches[glob])
+        nowhere = np.zeros(len(rows), bool)
+        has_it = {name: ~(nowhere if cells.missing is None else cells.missing) for name, cells in located.items()}
+        counts = np.sum(list(has_it.values()), axis=0)
+        if counts.max() > 1:
+            place = int(counts.argmax())
+            matches = [name for name, mask in has_it.items() if mask[place]]
+            raise several_matches(glob, matches, f"row {rows[place]} ({self.file_of(int(rows[place]))})")
+        places = {name: np.flatnonzero(mask) for name, mask in has_it.items()}
+        merged = Cells.merge(len(rows), [(own, located[name][own]) for name, own in places.items()])
+        shapes = merged.shapes
+        assert shapes is not None
+        shapes = shapes[:, (shapes >= 0).any(axis=0)]  # The matches that these rows lack may have more axes.
+        return Cells(merged.spans, shapes, None if counts.all() else counts == 0)
 
     def _merge_columns(self, name: str, output: str) -> IndexColumn:
         """What a column has in all archives together."""

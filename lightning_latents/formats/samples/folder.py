@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lightning_latents.arrays import Ints
-from lightning_latents.config import Source
+from lightning_latents.config import Field, Source
 from lightning_latents.config.fields import declared_names
 from lightning_latents.errors import LatentsError, examples, warn
 from lightning_latents.formats.arrays.blobs import MOST_FIELDS
@@ -20,6 +20,7 @@ from lightning_latents.formats.arrays.parsers import zips
 from lightning_latents.formats.arrays.stored import StoredArray, field_of
 from lightning_latents.formats.base import Cells, Checksum, FileSeries, StoredField, Table, spread
 from lightning_latents.formats.chosen import ChosenFiles
+from lightning_latents.formats.globs import is_glob, matching
 from lightning_latents.formats.names import format_of_extension, last_part
 from lightning_latents.formats.registry import ARRAY_FORMATS
 from lightning_latents.formats.samples.index import FROM_NAMES, SampleIndex
@@ -77,9 +78,10 @@ class FolderTable(Table):
                 raise same_name(name, self.label)
             if not name.startswith(PATH_COLUMN):
                 fields[name] = replace(field_of(column.dtype, column.shape), by_default=name not in FROM_NAMES)
+        probed = dict(fields)
         for name, field in declared_names(source.fields):
-            if name not in fields and field.default is not None:
-                fields |= self._expect_field(name, field.dtype)
+            if name not in probed and (is_glob(name) or field.default is not None):
+                fields |= self._expect_field(name, field, probed)
         self.fields = fields
         if source.fields is None:
             loose = [name for name, home in self._homes.items() if home.role in self._loose_roles]
@@ -170,13 +172,25 @@ class FolderTable(Table):
                 self._homes[output] = Home(role, name, dtype)
         return fields
 
-    def _expect_field(self, name: str, dtype: str | None) -> dict[str, StoredField]:
-        """A field that no probed file has. Others may, and must not pass for rows that lack it."""
-        for role in self._main_roles:
+    def _expect_field(self, name: str, field: Field, probed: Mapping[str, StoredField]) -> dict[str, StoredField]:
+        """A field that is looked for in each file: a glob, or one with a default that no probed file has."""
+        matches = matching(name, probed)
+        if matches:
+            homes = [self._homes.get(match) for match in matches]
+            if not all(home and home.name for home in homes):
+                return {}  # These are named after their files, and so alike in all rows.
+            roles = {home.role: home.dtype for home in homes if home}
+            stored = replace(probed[matches[0]], by_default=False)
+        elif field.default is not None and not ARRAY_FORMATS[self.format].has_one_array:
+            roles = dict.fromkeys(self._main_roles, field.dtype)
+            stored = replace(field_of(field.dtype or "bytes", None), is_loose=True, is_unseen=True)
+        else:
+            return {}
+        for role, dtype in roles.items():
             prefix = role.removesuffix(extension_of(role))
-            if name.startswith(prefix) and not ARRAY_FORMATS[self.format].has_one_array:
-                self._homes[name] = Home(role, name.removeprefix(prefix), dtype)
-                return {name: replace(field_of(dtype or "bytes", None), is_loose=True, is_unseen=True)}
+            if name.startswith(prefix):
+                self._homes[name] = Home(role, name.removeprefix(prefix), dtype, is_glob(name))
+                return {name: stored}
         return {}
 
     def _probe(self, role: str, is_default: bool) -> _Probes:

@@ -4,6 +4,7 @@ A million files cannot stay mapped, so rows are copied with plain reads. Each fi
 file that is written again in place cannot be misread through something cached.
 """
 
+import mmap
 import os
 from array import array
 from collections.abc import Mapping, Sequence
@@ -11,16 +12,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lightning_latents.arrays import Ints
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.arrays.blobs import Blob, Memory, check_fits_memory
+from lightning_latents.formats.arrays.blobs import Blob, Memory, check_end, check_fits_memory, outermost
 from lightning_latents.formats.arrays.stored import ENCODED, StoredArray
 from lightning_latents.formats.base import Cells
+from lightning_latents.formats.globs import only_match
 from lightning_latents.formats.samples.values import extension_of, has_one_header, parser_for
 from lightning_latents.storage.files.base import LocalFile
+from lightning_latents.storage.memory.page_hints import reads_parts
 from lightning_latents.storage.memory.spans import Spans
 
 _ABSENT = (-1,)  # the form of a value that a row lacks
 _READ_ONLY = os.O_RDONLY | os.O_NONBLOCK  # opening a pipe must not wait
+_SMALLEST_MAPPED = 2**16
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,11 @@ class Home:
     role: str
     name: str
     dtype: str | None  # None if opening saw no file that has it
+    is_glob: bool = False
+
+    def find(self, values: Mapping[str, StoredArray], path: str) -> StoredArray | None:
+        name = only_match(self.name, values, path) if self.is_glob else self.name
+        return None if name is None else values.get(name)
 
 
 def read_rows(
@@ -39,6 +49,8 @@ def read_rows(
 
     A file that is smaller than `read_size` is read in one call. The loop below is all the work that a row costs.
     """
+    if reads_parts():
+        read_size = min(read_size, _SMALLEST_MAPPED)
     parse = parser_for(extension_of(role), allow_pickle)
     outputs = [_Output(field, home) for field, home in homes.items()]
     can_reuse_places = has_one_header(role)
@@ -63,7 +75,7 @@ def read_rows(
         values = parse(blob)
         places = []
         for output in outputs:
-            value = values.get(output.home.name)
+            value = output.home.find(values, path)
             form = output.add(value, path)
             if can_reuse_places and value is not None:
                 places.append((output, slice(value.offset, value.offset + value.size), form))
@@ -87,16 +99,29 @@ def open_file(path: str) -> LocalFile:
         raise _unreadable(path, error) from error
 
 
+def map_for_parts(value: StoredArray) -> Spans | None:
+    """Where a large value lies in a map of its file, if only parts of it will be read."""
+    file, start = outermost(value.file)
+    if not reads_parts() or value.size < _SMALLEST_MAPPED or not isinstance(file, LocalFile):
+        return None
+    check_end(file.label, file.size, start + value.offset + value.size)
+    file_map = file.map()
+    file_map.advise(mmap.MADV_RANDOM)
+    whole = Spans(np.array([file_map.address]), np.array([file_map.size]), (file_map,))
+    return whole.narrow(start + value.offset, value.size)
+
+
 class _Output:
     """One field of the rows read so far: their bytes, and the number of each row's *form*: its size and shape."""
 
-    __slots__ = ("_form_numbers", "data", "field", "forms", "home")
+    __slots__ = ("_form_numbers", "_mapped", "data", "field", "forms", "home")
 
     def __init__(self, field: str, home: Home) -> None:
         self.field = field
         self.home = home
         self.data = bytearray()
         self.forms = array("q")
+        self._mapped: list[tuple[Ints | slice, Spans]] = []  # the values that are not in `data`, with their places
         self._form_numbers: dict[tuple[int, ...], int] = {}
 
     def add(self, value: StoredArray | None, path: str) -> int:
@@ -114,10 +139,7 @@ class _Output:
                     "Save all rows in one dtype, or leave that one out with exclude=. "
                     "If it is another field of a row, name the files like 7.latent.npy and 7.label.npy, or use join=."
                 )
-            check_fits_memory(path, value.size)
-            data = value.read()
-            self.data += data
-            form = (len(data), *(value.value_shape or ()))
+            form = (self._hold(value, path), *(value.value_shape or ()))
         number = self._form_numbers.setdefault(form, len(self._form_numbers))
         self.forms.append(number)
         return number
@@ -128,7 +150,23 @@ class _Output:
         forms = known[np.array(self.forms)]
         sizes = np.maximum(forms[:, 0], 0)
         missing = forms[:, 0] < 0 if _ABSENT in self._form_numbers else None
-        return Cells(Spans.within(self.data, np.cumsum(sizes) - sizes, sizes), forms[:, 1:], missing)
+        for place, _ in self._mapped:
+            sizes[place] = 0
+        spans = Spans.within(self.data, np.cumsum(sizes) - sizes, sizes)
+        if self._mapped:
+            spans = Spans.merge(len(sizes), [(slice(None), spans), *self._mapped])
+        return Cells(spans, forms[:, 1:], missing)
+
+    def _hold(self, value: StoredArray, path: str) -> int:
+        """Keep the next row's bytes. Returns how many they are."""
+        mapped = map_for_parts(value)
+        if mapped:
+            self._mapped.append((np.array([len(self.forms)]), mapped))
+            return value.size
+        check_fits_memory(path, value.size)
+        data = value.read()
+        self.data += data
+        return len(data)
 
 
 def _all_in_place(values: Mapping[str, StoredArray], blob: Blob) -> bool:

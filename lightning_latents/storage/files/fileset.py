@@ -18,7 +18,7 @@ from lightning_latents.errors import LatentsError
 from lightning_latents.storage.cache.leases import Lease
 from lightning_latents.storage.files.base import File, LocalFile
 from lightning_latents.storage.memory.maps import Map, live_addresses
-from lightning_latents.storage.memory.page_hints import request_pages
+from lightning_latents.storage.memory.page_hints import reads_parts, request_pages
 from lightning_latents.storage.memory.spans import Spans, out_of_range
 from lightning_latents.storage.remote.ranges import is_probe, probe
 
@@ -145,7 +145,7 @@ class FileSet:
         maps, addresses, file_sizes = self._maps(files)
         self._check_ranges(files, offsets, sizes, file_sizes)
         spans = Spans(addresses + offsets, sizes, (maps,))
-        if self.request_rows:
+        if self.request_rows and not reads_parts():
             request_pages(spans)
         return spans
 

@@ -1,14 +1,17 @@
 """Turn a `Source.path` into a folder and, for a file, glob or list, the chosen names in it."""
 
 import glob
+import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 from lightning_latents.config import Source
 from lightning_latents.config.secrets import is_url
+from lightning_latents.config.values import as_list
 from lightning_latents.errors import LatentsError
 from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.cache.fetched import CopiedFolder
@@ -16,7 +19,8 @@ from lightning_latents.storage.files.base import Folder, LocalFolder
 from lightning_latents.storage.files.links import refuse_broken_folder_links, refuse_broken_link
 from lightning_latents.storage.remote.urls import find_urls
 
-_BRACE_RANGE = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")
+_BRACE_RANGE = re.compile(r"\{([0-9]{1,18})\.\.([0-9]{1,18})\}")
+_MOST_IN_RANGES = 1_000_000
 _BRACE_CHOICE = re.compile(r"\{[^{}]*,[^{}]*\}")
 
 
@@ -47,8 +51,6 @@ def find_location(source: Source) -> Location:
     cache = Cache.of(source)
     patterns = [str(path) for path in source.path] if isinstance(source.path, tuple) else [str(source.path)]
     if any(map(is_url, patterns)):
-        for pattern in patterns:
-            _refuse_brace_range(pattern)
         remote, matches = find_urls(patterns, source.storage_options, cache)
         names = matches and tuple(name for found in matches for name in sorted(found, key=natural_key))
         return Location(remote, names or None, cache)
@@ -88,23 +90,36 @@ def _expand(path: str) -> Sequence[str]:
     if matches:
         return sorted(matches, key=natural_key)
 
-    _refuse_brace_range(path)
     if _BRACE_CHOICE.search(path):
-        raise LatentsError(f"Braces are not expanded in {path}. Give a list of files or globs, one for each choice.")
+        raise LatentsError(
+            f"Braces are not expanded in {path}, but for ranges such as {{0..9}}. "
+            "Give a list of files or globs, one for each choice."
+        )
     if any(character in path for character in "*?["):
         raise LatentsError(f"No file matches {path}. Correct the pattern.")
     raise LatentsError(f"{path} does not exist. Correct the path; a relative one starts at the working directory.")
 
 
-def _refuse_brace_range(path: str) -> None:
-    """WebDataset's `shard-{000..009}.tar`. A glob could match more than the range, so the advice is a list."""
-    match = _BRACE_RANGE.search(path)
-    if match is None:
-        return
-    first, last = match.groups()
-    width = f":0{len(first)}" if first.startswith("0") and len(first) > 1 else ""
-    template = f"{path[: match.start()]}{{n{width}}}{path[match.end() :]}"
-    raise LatentsError(
-        f"Brace ranges are not expanded in {path}. Give a list of the files, such as "
-        f"[f{template!r} for n in range({int(first)}, {int(last) + 1})], or a glob that matches just these."
-    )
+def with_ranges_listed(source: Source) -> Source:
+    """The source with each range, such as WebDataset's `shard-{000..009}.tar`, as the list that it stands for."""
+    patterns = list(map(str, as_list(source.path)))
+    listed = [path for pattern in patterns for path in _expand_ranges(pattern)]
+    return source if listed == patterns else replace(source, path=listed)
+
+
+def _expand_ranges(path: str) -> list[str]:
+    """As a shell does, with leading zeros. A file or folder that has braces in its name is left as it is."""
+    choices: list[Sequence[str]] = []
+    done = 0
+    for match in _BRACE_RANGE.finditer(path):
+        rest_of_name = path[match.end() :].partition("/")[0]
+        if os.path.lexists(os.path.expanduser(path[: match.end()] + rest_of_name)):
+            continue
+        first, last = map(int, match.groups())
+        count = last - first + 1
+        if not 0 < count * math.prod(map(len, choices)) <= _MOST_IN_RANGES:
+            raise LatentsError(f"The range {match[0]} in {path} must count up, to at most {_MOST_IN_RANGES:,} files.")
+        width = len(match[1]) if match[1].startswith("0") else 0
+        choices.append([f"{path[done : match.start()]}{number:0{width}}" for number in range(first, last + 1)])
+        done = match.end()
+    return ["".join(parts) + path[done:] for parts in product(*choices)]

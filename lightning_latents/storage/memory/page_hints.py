@@ -9,7 +9,8 @@ import mmap
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,22 @@ _PROCESS_MADVISE = 440  # the same on every architecture that torch runs on
 _MOST_RANGES = 1024
 # One request reads no more than the device's read-ahead size, which is at least this by default.
 _LONGEST_RANGE = 128 * 1024
+
+_reads_parts = ContextVar("reads_parts", default=False)
+
+
+@contextmanager
+def reading_parts() -> Iterator[None]:
+    """Within this block, only parts of the located rows will be read. So rows are mapped, and not requested or read."""
+    token = _reads_parts.set(True)
+    try:
+        yield
+    finally:
+        _reads_parts.reset(token)
+
+
+def reads_parts() -> bool:
+    return _reads_parts.get()
 
 
 def available_memory(root: Path = Path("/")) -> int:

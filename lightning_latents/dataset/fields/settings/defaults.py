@@ -11,6 +11,7 @@ from lightning_latents.dataset.batch.padding import pad_value
 from lightning_latents.dataset.batch.tensors import raw_bytes, torch_dtype
 from lightning_latents.dataset.fields.declared import names_of
 from lightning_latents.dataset.fields.field import FieldReader, Values, ValueType, merge_values
+from lightning_latents.dataset.fields.settings.shape_column import ShapeColumnReader
 from lightning_latents.dataset.select.scan import scan
 from lightning_latents.dataset.source import OpenSource
 from lightning_latents.errors import LatentsError, warn
@@ -61,7 +62,12 @@ class DefaultReader:
     """Reads a field that has a default. `make_reader` makes the reader of the rows that have it, from some of those."""
 
     def __init__(
-        self, source: OpenSource, output: str, field: Field, sample: Ints, make_reader: Callable[[Ints], FieldReader]
+        self,
+        source: OpenSource,
+        output: str,
+        field: Field,
+        sample: Ints,
+        make_reader: Callable[[Ints], FieldReader | ShapeColumnReader],
     ) -> None:
         self._presence = PresenceReader(source, field)
         self.stored_names = self._presence.stored_names
@@ -71,7 +77,7 @@ class DefaultReader:
         self._stored = source.table.fields[self.stored_names[0]] if self.stored_names else None
 
         having = self._some_that_have_it(sample)
-        is_typed = self._stored is not None and self._stored.kind in ("array", "text")
+        is_typed = self._stored is not None and self._stored.kind in ("array", "text") and not field.load
         self._reader = make_reader(having) if len(having) or is_typed else None
         self.type = self._merged_type()
         self._default = self._default_array(having) if self.type.dtype else self._default_object()
