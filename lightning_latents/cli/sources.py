@@ -17,6 +17,7 @@ _PLAIN_FLAGS = (
     "exclude",
     "subsample",
     "block_size",
+    "stride",
     "flatten",
     "cache_dir",
     "allow_pickle",
@@ -40,6 +41,8 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     add("--exclude", metavar="FILE", help="leave out the rows that this file lists")
     add("--subsample", type=float, metavar="FRACTION", help="keep this fraction of the rows")
     add("--block-size", type=int, metavar="TOKENS", help="cut a token stream into rows of this length")
+    add("--stride", type=int, metavar="TOKENS", help="start a block every so many tokens")
+    add("--documents", metavar="true|ID", help="true if the files record where documents end, or the id that ends one")
     add("--flatten", action="store_true", default=None, help="read [N, T, ...] fields as N * T rows")
     add("--cache-dir", metavar="FOLDER", help="the node's cache folder")
     add("--allow-pickle", action="store_true", default=None, help="decode pickled values, which can run any code")
@@ -81,6 +84,8 @@ def _overrides(args: argparse.Namespace) -> dict[str, Any]:
     overrides = {name: getattr(args, name) for name in _PLAIN_FLAGS if getattr(args, name) is not None}
     if args.fields is not None:
         overrides["fields"] = _parse_fields(args.fields)
+    if args.documents is not None:
+        overrides["documents"] = parse_yaml(args.documents, "--documents")
     if args.join is not None:
         overrides["join"] = [parse_yaml(join, "--join") if join.startswith("{") else join for join in args.join]
     return overrides

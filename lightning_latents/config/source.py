@@ -37,7 +37,7 @@ else:
 # In this order: jsonargparse would try to import a path as a class, and would print a dataset as a `Path`.
 PathOrDataset = str | MapDataset | PathArgument
 
-_SETTINGS_OF_FILES = ("format", "layout", "fields", "block_size", "flatten", "expect")
+_SETTINGS_OF_FILES = ("format", "layout", "fields", "block_size", "documents", "flatten", "expect")
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,11 @@ class Source:
         row_weight: An expression, as in `where`, that says how often each row comes, such as "1 / count(label)".
         skip_rows: Rows, given as for `exclude`, that get a substitute in training and are left out in evaluation.
             Unlike `exclude` it moves no other row, so it may change at any resume.
-        block_size: Cut a stream of tokens into rows of this length, in the field `tokens`.
+        block_size: Cut a stream of tokens into rows of this length, in the field `tokens`. It also cuts columns of
+            token lists, which keep their names.
+        stride: Blocks start every so many tokens. By default each starts where the one before it ends.
+        documents: True if the files record where documents end, or else the id that ends one. With `block_size`, a
+            batch gains `segment_ids`, `position_ids`, `cu_seqlens` and `max_seqlen`. Without it, a row is a document.
         flatten: Read fields of shape `[N, T, ...]` as `N * T` rows.
         expect: Provenance that a dataset from `LatentWriter` must have, such as `{"encoder": "sd-vae"}`.
         cache_dir: The folder, on each node, for downloaded and inflated shards, listings and the results of filters.
@@ -130,6 +134,8 @@ class Source:
     row_weight: str | None = None
     skip_rows: Sequence[str | bool | int] | PathArgument | None = None
     block_size: int | None = None
+    stride: int | None = None
+    documents: bool | int | None = None
     flatten: bool = False
     expect: Mapping[str, str | Any] | None = None
     cache_dir: PathArgument | None = None
@@ -161,6 +167,10 @@ class Source:
             raise LatentsError("weight and repeats both say how often a source's rows come. Give one of them.")
         if is_dataset(self.path):
             _refuse_settings_of_files(self)
+        if self.stride is not None and self.block_size is None:
+            raise LatentsError(f"stride={self.stride} says where blocks start. Set block_size too, or remove it.")
+        if self.flatten and _documents(self.documents) is not None:
+            raise LatentsError("flatten makes a row of each token, which leaves no documents. Remove one of the two.")
         settle(
             self,
             path=self.path if is_dataset(self.path) else _paths(self.path),
@@ -170,6 +180,8 @@ class Source:
             weight=as_weight(self.weight),
             repeats=number("repeats", self.repeats),
             block_size=None if self.block_size is None else whole("block_size", self.block_size),
+            stride=None if self.stride is None else whole("stride", self.stride),
+            documents=_documents(self.documents),
             expect=plain(self.expect),
             cache_dir=None if self.cache_dir is None else _path(self.cache_dir),
             cache_limit=None if self.cache_limit is None else byte_count("cache_limit", self.cache_limit),
@@ -181,6 +193,11 @@ class Source:
 
 
 Sources = Source | Sequence[Source | PathOrDataset] | PathOrDataset
+
+
+def end_token(source: Source) -> int | None:
+    """The id that ends a document, if `documents` gives one. To Python, the id 1 equals True."""
+    return None if source.documents is True else source.documents
 
 
 def as_sources(value: Any) -> tuple[Source, ...]:
@@ -198,6 +215,12 @@ def _refuse_settings_of_files(source: Source) -> None:
             f"A {type(source.path).__name__} makes its own items, so it cannot be given {examples(given)}, which say "
             "how to read files. Remove them, and change the items in the dataset or with transform=."
         )
+
+
+def _documents(value: object) -> bool | int | None:
+    if value is None or isinstance(value, bool):
+        return value or None
+    return whole("documents, unless it is true or false,", value, 0)
 
 
 def _path(path: object) -> str:

@@ -12,6 +12,7 @@ from torch.utils.data import Dataset, get_worker_info
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Source, Sources, as_sources
 from lightning_latents.dataset.batch.chunk import Batch, Chunk, batch_rows
+from lightning_latents.dataset.batch.segments import with_segments
 from lightning_latents.dataset.digests import take_digests
 from lightning_latents.dataset.fields.mixing import check_classes, share_defaults
 from lightning_latents.dataset.fields.reader import SourceReader
@@ -110,11 +111,13 @@ class LatentDataset(Dataset[Batch]):
     def _read_batch(self, indices: Ints) -> Batch:
         if self._has_datasets:
             return cast(Batch, collate_items(self._read_rows(indices)))
-        return self._copy(*self._stored_rows(indices))
+        batch = self._copy(*self._stored_rows(indices))
+        has_documents = any(output.marks_documents for output in self._outputs.values())
+        return with_segments(batch) if has_documents else batch
 
     def _read_rows(self, indices: Ints) -> list[Any]:
         if not self._has_datasets:
-            return batch_rows(self._read_batch(indices))
+            return batch_rows(self._copy(*self._stored_rows(indices)))
         sources, rows = self._stored_rows(indices)
         values = {}
         for source, members in groups(sources):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from lightning_latents.config import Source, is_dataset
+from lightning_latents.config.source import end_token
 from lightning_latents.dataset.fields.declared import Fields, settle_fields
 from lightning_latents.dataset.fields.flatten import flatten
 from lightning_latents.dataset.fields.settings.classes import find_classes
@@ -20,6 +21,8 @@ from lightning_latents.dataset.select.expression import Expression
 from lightning_latents.dataset.select.pieces import in_pieces
 from lightning_latents.dataset.select.row_lists import MOST_IN_MEMORY, Kept, keep_all
 from lightning_latents.dataset.select.selection import select_rows
+from lightning_latents.dataset.tokens.lists import ListBlocks
+from lightning_latents.dataset.tokens.positions import WithPositions, has_segments, with_positions
 from lightning_latents.dataset.views import View
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.base import Table
@@ -73,10 +76,13 @@ def open_source(source: Source) -> OpenSource:
     if not table.rows:
         raise LatentsError(f"Source {name!r} ({table.label}) has 0 rows. Check the path.")
 
+    table = _as_blocks(table, source)
     joins = join_tables(table, source)
     table = joins[-1] if joins else table
     fields = {} if is_own else settle_fields(source, name, table, joins[-1].declared if joins else {})
     fields = find_classes(source, table, fields)
+    if has_segments(source):
+        fields = with_positions(fields, name)
     where = None if source.where is None else Expression(source.where, table.fields)
     parts = 1
     if source.flatten:
@@ -97,6 +103,20 @@ def open_source(source: Source) -> OpenSource:
     if kept.files:
         table = View(table, kept.files)
     return OpenSource(_without_long_lists(source), name, table, fields, kept, selection, stored_digest, kept_digest)
+
+
+def _as_blocks(table: Table, source: Source) -> Table:
+    """Apply `block_size` and `documents`, as far as the format has not."""
+    if source.block_size is not None and not table.has_blocks:
+        table = ListBlocks(table, source)
+    if has_segments(source):
+        return WithPositions(table, end_token(source))
+    if source.documents is not None and not table.is_token_stream:
+        raise LatentsError(
+            f"documents marks the borders within blocks, but {table.label} is read as whole rows. "
+            "Set block_size, or remove documents."
+        )
+    return table
 
 
 def fingerprint_of(content_digest: bytes, selection: Selection) -> str:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from lightning_latents.arrays import Ints, Mask
+from lightning_latents.errors import LatentsError
 from lightning_latents.storage.cache.cache import DerivedFile
 from lightning_latents.storage.files.base import File
 from lightning_latents.storage.files.fileset import FileSet, map_limit
@@ -143,6 +144,7 @@ class Table(ABC):
     files_doubt: str | None = None  # a warning that the files may not be the data
     is_parsed_whole = False  # opening reads every value, so a pass over a column costs less than opening did
     is_token_stream = False  # its rows are cut from flat files, which need not say their dtype
+    has_blocks = False  # its rows are the blocks that `block_size` asks for
     index_columns: Sequence[str] = ()  # the fields that hold a pandas index
     missing_word = "absent"  # what messages call a value that `Cells.missing` marks
 
@@ -186,6 +188,10 @@ class Table(ABC):
         """Where a row lies, for messages."""
         numbers = self.shard_files(int(self.split(np.array([row]))[0][0]))
         return self.files.files[numbers[0]].label if len(numbers) == 1 else self.label
+
+    def segment_lengths(self, rows: Ints) -> Ints:
+        """For blocks of tokens: the lengths of the parts of documents that they are made of, in order."""
+        raise LatentsError(f"The documents of {self.label} are not known. Set documents to the id that ends one.")
 
     def keys(self) -> "pa.Array | None":
         """A unique string for each row, in formats where rows have names."""

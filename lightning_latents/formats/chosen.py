@@ -75,6 +75,10 @@ def choose_files(location: Location, found: Walk, source: Source) -> ChosenFiles
         format = _main_format(location, by_format)
     else:
         format = _format_by_magic(location, found.names)
+    spare = _spare_files(format, found.names)
+    takes_all = source.format is not None and location.names is not None
+    if spare and not takes_all:
+        by_format.setdefault(format, spare)
     if format not in by_format and not location.names:
         raise LatentsError(
             f"{location.label} holds no {format} file, but {examples(sorted(found.names)) or 'nothing'}. "
@@ -89,6 +93,15 @@ def choose_files(location: Location, found: Walk, source: Source) -> ChosenFiles
     else:
         names = in_natural_order(names)
     return ChosenFiles(format, location, names, found, source)
+
+
+def _spare_files(format: str, names: Sequence[str]) -> list[str]:
+    """The files with the first of the format's spare extensions that any has."""
+    for extension in FILE_FORMATS[format].spare_extensions:
+        spare = [name for name in names if split_name(name)[1] == extension]
+        if spare:
+            return spare
+    return []
 
 
 def _main_format(location: Location, by_format: Mapping[str, Sequence[str]]) -> str:
@@ -112,6 +125,8 @@ def _share_rows(by_format: Mapping[str, Sequence[str]], main: str) -> bool:
 
 def _format_by_magic(location: Location, names: Sequence[str]) -> str:
     """The format of files that have no known extension. Only files that the path names are looked into."""
+    if _spare_files("tokens", names):
+        return "tokens"
     if location.names:
         file = location.folder.file(names[0])
         refuse_lfs_pointer(file)

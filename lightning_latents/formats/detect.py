@@ -64,13 +64,7 @@ def _open_quietly(source: Source) -> Table:
     if source.format is not None and source.format not in FORMATS:
         raise LatentsError(f"Unknown format {source.format!r}. {suggest(source.format, FORMATS)}")
     location = find_location(source)
-    table = _open_remembered(location, source) or _open_anew(location, source)
-    if source.block_size is not None and not FORMATS[table.format].has_blocks:
-        raise LatentsError(
-            f"block_size={source.block_size} cuts a stream of tokens, but {table.label} holds whole rows "
-            f"({table.format}). Remove block_size."
-        )
-    return table
+    return _open_remembered(location, source) or _open_anew(location, source)
 
 
 def _open_remembered(location: Location, source: Source) -> Table | None:

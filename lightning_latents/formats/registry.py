@@ -13,21 +13,15 @@ from typing import Any
 from lightning_latents.formats.base import FileLayout
 
 
-@dataclass(frozen=True, kw_only=True)
-class Format:
-    """A way to store rows."""
-
-    has_blocks: bool = False  # its rows can be blocks of `block_size` tokens
-
-
 @dataclass(frozen=True)
-class FileFormat(Format):
+class FileFormat:
     """A format whose files are picked out of a folder by their extension."""
 
     opener: str  # ChosenFiles -> Table
     extensions: tuple[str, ...]
     _: KW_ONLY
     layouts: tuple[FileLayout, ...] = ("stacked",)
+    spare_extensions: tuple[str, ...] = ()  # of files that are taken where none has one of `extensions`
     magic: bytes | None = None  # the first bytes, by which a file with another extension is known
     is_zip: bool = False  # a file is a zip archive, which can hold a CRC for each member
     # An archive of any files, which is read in this other format if it holds nothing but a few arrays.
@@ -50,7 +44,7 @@ class ArrayFormat(FileFormat):
 
 
 @dataclass(frozen=True)
-class PathFormat(Format):
+class PathFormat:
     """A format that knows which files are its own, as from an index."""
 
     opener: str  # (Location, Source) -> Table
@@ -70,7 +64,7 @@ REOPENERS = ("samples.folder:reopen",)
 FORMATS: dict[str, FileFormat | PathFormat] = {
     "latents": PathFormat("latents.table:open_manifest", "latents.finder:find", "latents.finder:refuse_parent"),
     "mds": PathFormat("mds:open_mds", "indexed:indexed_format", "indexed:refuse_parent"),
-    "litdata": PathFormat("litdata:open_litdata", "indexed:indexed_format", "indexed:refuse_parent", has_blocks=True),
+    "litdata": PathFormat("litdata:open_litdata", "indexed:indexed_format", "indexed:refuse_parent"),
     "npy": ArrayFormat(
         _ARRAYS, ("npy",), "arrays.parsers.npy:read_arrays", magic=b"\x93NUMPY", has_one_array=True, has_one_header=True
     ),
@@ -94,7 +88,9 @@ FORMATS: dict[str, FileFormat | PathFormat] = {
     "tar": FileFormat("samples.opener:open_archives", ("tar", "tgz", "tar.gz"), layouts=("samples",)),
     "parquet": FileFormat("tables.opener:open_columnar", ("parquet", "pq"), magic=b"PAR1"),
     "arrow": FileFormat("tables.opener:open_columnar", ("arrow", "feather"), magic=b"ARROW1"),
-    "tokens": FileFormat("tokens.open:open_tokens", ("bin",), has_blocks=True),
+    "tokens": FileFormat("tokens.open:open_tokens", ("bin",), spare_extensions=("ds", "npy")),
+    "megatron": FileFormat("tokens.open:open_tokens", (), spare_extensions=("bin",)),
+    "raw": FileFormat("arrays.headerless:open_headerless", (), spare_extensions=("bin", "raw", "dat", "npy")),
     "csv": replace(_TEXT, extensions=("csv", "tsv")),
     "jsonl": replace(_TEXT, extensions=("jsonl", "ndjson")),
 }

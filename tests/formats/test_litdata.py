@@ -250,7 +250,7 @@ def test_token_documents_of_another_width_are_an_error(tmp_path):
         ("litdata_tokens", None, "Set block_size"),
         ("litdata_tokens_v0_2_17", None, "Set block_size"),
         ("litdata_tokens", 248, "block_size is 248, but the largest chunk .* has 247 tokens"),
-        ("litdata_dict", 16, "holds whole samples"),
+        ("litdata_dict", 16, "needs a flat list"),
     ],
 )
 def test_block_size_must_fit_the_data(name, block_size, message):

@@ -248,9 +248,10 @@ def test_the_strongest_checksum_of_the_stored_file_is_compared(tmp_path, capsys)
     assert "says 'bb'" in problem["message"]
 
 
-def test_block_size_is_refused():
-    with pytest.raises(LatentsError, match=r"block_size=16 .* is MDS"):
-        LatentDataset(Source(FIXTURES / "mds_dynamic", block_size=16))
+def test_block_size_is_refused_where_no_column_holds_tokens(tmp_path):
+    path = write_mds(tmp_path / "data", {"text": ("str", None)}, [[[b"words"]]])
+    with pytest.raises(LatentsError, match=r"block_size=16 .* holds whole rows \(mds\)"):
+        LatentDataset(Source(path, block_size=16))
 
 
 def test_a_misspelt_field_gets_the_nearest_name():

@@ -6,9 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lightning_latents.cli.output import held_warnings
-from lightning_latents.config import Source
+from lightning_latents.config import Field, Source
 from lightning_latents.dataset.source import OpenSource, open_source
+from lightning_latents.dataset.views import main_table
 from lightning_latents.errors import LatentsError
+from lightning_latents.formats.arrays.parsers.npy import has_no_header
+from lightning_latents.formats.names import format_of
+from lightning_latents.formats.tokens.raw import likely_dtype
+from lightning_latents.storage.files.base import HEAD_BYTES
 from lightning_latents.storage.files.location import find_location
 
 _BLOCK_SIZE = 1025
@@ -37,14 +42,40 @@ def find_source(source: Source) -> Found:
         if guessed is None:
             raise
         return guessed
+    if found.opened.table.is_token_stream and source.documents is None and source.format is None:
+        return _as_tokens(source) or found
     return _with_labels(_narrowed(found))
 
 
 def _as_tokens(source: Source) -> Found | None:
+    """Blocks, with their documents if the files record those."""
     if source.block_size is not None:
         return None
-    note = f"block_size {_BLOCK_SIZE} is a guess: set it to your context length plus 1."
-    return _try_to_open(replace(source, block_size=_BLOCK_SIZE), note)
+    notes = [f"block_size {_BLOCK_SIZE} is a guess: set it to your context length plus 1."]
+    blocks = replace(source, block_size=_BLOCK_SIZE)
+    dtype = _dtype_of_headerless_npy(source)
+    if dtype:
+        blocks = replace(blocks, format="tokens", fields=source.fields or {"tokens": Field(dtype=dtype, cast="int64")})
+        notes.append(f"The files have no header, like OLMo's. They are read as tokens, and look like {dtype}.")
+    if source.documents is None:
+        note = "An index says where the documents end. Without block_size, each of them is a row."
+        with_documents = _try_to_open(replace(blocks, documents=True), *notes, note)
+        if with_documents and main_table(with_documents.opened.table).is_token_stream:
+            return with_documents
+    return _try_to_open(blocks, *notes)
+
+
+def _dtype_of_headerless_npy(source: Source) -> str | None:
+    """What the tokens look like, if the path leads to files that are named .npy but lack NumPy's header."""
+    try:
+        location = find_location(source)
+        names = [name for name in location.names or location.folder.walk() if format_of(name) == "npy"]
+        if not names or source.format not in (None, "tokens"):
+            return None
+        file = location.folder.file(min(names))
+        return likely_dtype(file.read(0, HEAD_BYTES)) if has_no_header(file) else None
+    except LatentsError:
+        return None
 
 
 def _from_children(source: Source) -> Found | None:
@@ -125,9 +156,9 @@ def _open(source: Source, *notes: str) -> Found:
     return Found(source, opened, notes, tuple(warnings))
 
 
-def _try_to_open(source: Source, note: str) -> Found | None:
+def _try_to_open(source: Source, *notes: str) -> Found | None:
     try:
-        return _open(source, note)
+        return _open(source, *notes)
     except LatentsError:
         return None
 

@@ -29,3 +29,17 @@ def segment_fields(packs: Ints, lengths: Ints, pack_count: int, pack_length: int
         "cu_seqlens": torch.from_numpy(bounds.astype(np.int32)),
         "max_seqlen": int(sizes.max(initial=0)),
     }
+
+
+def with_segments(batch: dict[str, Any]) -> dict[str, Any]:
+    """Add the other `SEGMENT_FIELDS` to a batch of blocks. A transform may have cut or dropped their positions."""
+    positions = batch.get("position_ids")
+    if not isinstance(positions, torch.Tensor) or positions.dim() != 2:
+        return batch
+    count, length = positions.shape
+    is_first = positions.numpy() == 0
+    is_first[:, :1] = True
+    starts = np.flatnonzero(is_first)
+    lengths = np.diff(starts, append=count * length)
+    derived = segment_fields(starts // length, lengths, count, length)
+    return batch | {name: value for name, value in derived.items() if name not in batch}

@@ -41,6 +41,7 @@ class ValueType:
     pad: Pad | None = None
     stacked: bool = False  # all rows of a batch have one shape
     declared_uneven: bool = False
+    marks_documents: bool = False  # it is the `position_ids` that `documents` adds
     row_bytes: int = 0  # the most that a sampled row has
 
     def __str__(self) -> str:

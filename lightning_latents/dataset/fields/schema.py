@@ -12,6 +12,7 @@ from lightning_latents.dataset.batch.padding import pad_value
 from lightning_latents.dataset.batch.tensors import shape_of, torch_dtype
 from lightning_latents.dataset.fields.field import ValueType, merge_types
 from lightning_latents.dataset.fields.reader import SourceReader, in_runs
+from lightning_latents.dataset.tokens.positions import has_segments
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.base import Cells
@@ -30,7 +31,7 @@ _BucketSample = Sequence[tuple[int, Ints]]  # the numbers of sources, each with 
 class FieldSchema:
     """A field as `LatentDataset.schema` shows it.
 
-    `dtype` is a torch dtype, or `str`, `bytes` or `object`. `shape` is a row's, with None where rows differ.
+    `dtype` is a torch dtype, or `str`, `bytes`, `int` or `object`. `shape` is a row's, with None where rows differ.
     """
 
     dtype: torch.dtype | type
@@ -42,6 +43,10 @@ def schema_of(name: str, output: ValueType) -> dict[str, FieldSchema]:
     if output.cast is None:
         return {name: FieldSchema(_PYTHON_TYPES[output.kind], None)}
     dtype = torch_dtype(output.cast)
+    if output.marks_documents:
+        tokens = FieldSchema(dtype, output.shape)
+        others = {"cu_seqlens": FieldSchema(torch.int32, (None,)), "max_seqlen": FieldSchema(int, None)}
+        return {name: tokens, "segment_ids": tokens, **others}
     if output.pad is None or output.shape is None:
         return {name: FieldSchema(dtype, output.shape)}
     length = None if output.pad.length == "longest" else output.pad.length
@@ -56,6 +61,7 @@ def settle_outputs(readers: Sequence[SourceReader]) -> dict[str, ValueType]:
     if not readers:
         return {}
     first = readers[0]
+    has_documents = _have_documents(readers)
     for reader in readers[1:]:
         if reader.types.keys() != first.types.keys():
             raise LatentsError(
@@ -67,6 +73,8 @@ def settle_outputs(readers: Sequence[SourceReader]) -> dict[str, ValueType]:
     for name, output in outputs.items():
         if output.pad and f"{name}_mask" in outputs:
             raise LatentsError(f"Padding {name!r} adds {name + '_mask'!r}, which is already a field. Rename one.")
+    if has_documents:
+        outputs["position_ids"] = replace(outputs["position_ids"], marks_documents=True)
     return outputs
 
 
@@ -86,6 +94,19 @@ def stack_within_buckets(
         if all(has_one_shape(name, sample) for sample in samples):
             settled[name] = replace(output, stacked=True)
     return settled
+
+
+def _have_documents(readers: Sequence[SourceReader]) -> bool:
+    names = {has_segments(reader.source.config): reader.source.name for reader in readers}
+    if len(names) > 1:
+        raise LatentsError(
+            f"Source {names[True]!r} has blocks with documents, and {names[False]!r} has not. Mixed sources must "
+            "agree: set block_size and documents for all of them."
+        )
+    sizes = {reader.source.config.block_size for reader in readers}
+    if True in names and len(sizes) > 1:
+        raise LatentsError(f"With documents, all sources need one block_size, and not {examples(sizes)}. Set one.")
+    return True in names
 
 
 def settle_output(name: str, readers: Sequence[SourceReader]) -> ValueType:

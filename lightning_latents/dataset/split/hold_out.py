@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lightning_latents.config import Source
 from lightning_latents.dataset.digests import Digests
 from lightning_latents.dataset.source import OpenSource
 from lightning_latents.dataset.split.overlap import refuse_overlap
@@ -40,7 +41,18 @@ def split_sources(sources: Sequence[OpenSource], split: Split) -> tuple[list[Sel
             "files of its own, or give train and val opposite filters on a field that each sequence has once, such as "
             'where="id % 10 != 0" and where="id % 10 == 0".'
         )
+    overlapping = [source.name for source in sources if _shared_tokens(source.config) > 1]
+    if overlapping:
+        warn(
+            f"val_fraction holds out single blocks, and by their stride those of {examples(overlapping)} overlap: "
+            "validation sees tokens that are trained on. Give val= files of its own."
+        )
     return training, held
+
+
+def _shared_tokens(source: Source) -> int:
+    """Between neighbouring blocks. One is the last target of a block and the first input of the next, and no leak."""
+    return source.block_size - source.stride if source.block_size and source.stride else 0
 
 
 def record_held_out(source: OpenSource, digests: Digests, split: Split, held: Selection, sources: int) -> HeldOut:

@@ -45,9 +45,13 @@ def open_zips(files: ChosenFiles) -> Table:
 def _find_layout(files: ChosenFiles) -> tuple[FileLayout, str | None]:
     if files.source.layout is not None:
         return files.source.layout, None
-    if files.source.block_size is not None:
+    if _holds_streams(files):
         return "stacked", None
     return choose_layout(files)
+
+
+def _holds_streams(files: ChosenFiles) -> bool:
+    return files.source.block_size is not None or files.source.documents is not None
 
 
 def _open_members(files: ChosenFiles) -> Table:
@@ -57,7 +61,7 @@ def _open_members(files: ChosenFiles) -> Table:
 
 
 def _open_stacked(files: ChosenFiles) -> Table:
-    if files.source.block_size is not None:
+    if _holds_streams(files):
         return open_tokens(files)
     try:
         return _open_shards(files)

@@ -22,6 +22,7 @@ from lightning_latents.formats.litdata.chunks import StoredChunk, open_chunks
 from lightning_latents.formats.litdata.layouts import POINTERS_MARK, PackedChunk
 from lightning_latents.formats.litdata.leaves import column_of, flat_dtype
 from lightning_latents.formats.litdata.schema import Leaf, leaf_names, read_leaves
+from lightning_latents.formats.tokens.cut import Cut
 from lightning_latents.storage.files.fileset import FileSet
 from lightning_latents.storage.files.location import Location
 
@@ -97,28 +98,32 @@ class TokenChunks(_Chunks):
     As with `TokensLoader`, blocks cross documents but not chunks, and each chunk's remainder is left out.
     """
 
-    def __init__(self, label: str, chunks: Sequence[StoredChunk], dtype: str, block_size: int) -> None:
+    has_blocks = True
+
+    def __init__(self, label: str, chunks: Sequence[StoredChunk], dtype: str, cut: Cut) -> None:
         self._chunks = chunks
         super().__init__(label, [chunk.file for chunk in chunks], [chunk.items for chunk in chunks])
         tokens = np.array([_token_count(chunk, dtype) for chunk in chunks], np.int64)
         most = int(tokens.max())
-        if block_size > most:
+        if cut.size > most:
             raise LatentsError(
-                f"block_size is {block_size:,}, but the largest chunk of {label} has {most:,} tokens, and blocks do "
+                f"block_size is {cut.size:,}, but the largest chunk of {label} has {most:,} tokens, and blocks do "
                 "not cross chunks. Lower block_size, or write larger chunks."
             )
-        self.shard_rows = tokens // block_size
-        self.fields = {"tokens": StoredField("array", dtype, (block_size,))}
-        self._block_bytes = block_size * ITEM_SIZES[dtype]
+        self.shard_rows = cut.shard_rows(tokens.tolist(), label)
+        self.fields = {"tokens": StoredField("array", dtype, (cut.size,))}
+        self._cut = cut
+        self._block_bytes = cut.size * ITEM_SIZES[dtype]
+        self._stride_bytes = cut.stride * ITEM_SIZES[dtype]
         self._token_bytes = tokens * ITEM_SIZES[dtype]
 
     def locate(self, rows: Ints, names: Sequence[str]) -> dict[str, Cells]:
         shards, places = self.split(rows)
-        offsets = self._first_offsets(shards) + places * self._block_bytes
+        offsets = self._first_offsets(shards) + places * self._stride_bytes
         return dict.fromkeys(names, Cells(self.files.spans(shards, offsets, self._block_bytes)))
 
     def sample(self) -> Iterator[bytes]:
-        yield self._block_bytes.to_bytes(8, "little")
+        yield from self._cut.sample(self._block_bytes)
         yield from super().sample()
 
     def _check_layout(self, shards: Ints, header_ends: Ints, starts: Ints, ends: Ints) -> None:
@@ -155,11 +160,6 @@ def open_litdata(location: Location, source: Source) -> Table:
 
     # Releases up to 0.2.21 record no loader.
     if parts[0][1].get("item_loader") != "TokensLoader" and all(chunk.tokens is None for chunk in chunks):
-        if source.block_size is not None:
-            raise LatentsError(
-                f"block_size={source.block_size} cuts a stream of tokens, but {label} holds whole samples. "
-                "Remove block_size, or write the dataset with item_loader=TokensLoader()."
-            )
         return SampleTable(label, chunks, leaves)
     dtype = flat_dtype(leaves[0].serializer)
     if dtype is None:
@@ -169,7 +169,7 @@ def open_litdata(location: Location, source: Source) -> Table:
             f"{label} holds a stream of tokens, and does not record the length of a row. "
             "Set block_size: for next-token training, the context length plus 1."
         )
-    return TokenChunks(label, chunks, dtype, source.block_size)
+    return TokenChunks(label, chunks, dtype, Cut.of(source))
 
 
 def _config(index: Index) -> dict[str, Any]:

@@ -98,11 +98,6 @@ class MdsTable(RowTable):
 
 def open_mds(location: Location, source: Source) -> Table:
     label = dataset_label(location)
-    if source.block_size is not None:
-        raise LatentsError(
-            f"block_size={source.block_size} cuts a stream of tokens, but {label} is MDS, which stores whole rows. "
-            "Remove block_size, and declare the tokens with Field(dtype=, shape=)."
-        )
     entries = [(index, entry) for index in read_indexes(location) for entry in _entries(index)]
     if not entries:
         raise LatentsError(f"The index of {label} lists no shards. Write the dataset again, or correct the path.")

@@ -31,6 +31,10 @@ class TokenHeader:
     count: int | None  # None if it does not say: the tokens then fill the file
 
 
+class UnreadableIndex(Exception):
+    """An index may belong to a file of tokens, but does not give the dtype. The argument continues a sentence."""
+
+
 def read_header(file: File, head: bytes) -> TokenHeader | None:
     """`head` is the start of the file. None if it has no header that is known here."""
     if head.startswith(LITPKDS_MAGIC):

@@ -11,22 +11,23 @@ from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import warn
 from lightning_latents.formats.arrays.stored import StoredArray
 from lightning_latents.formats.names import split_name
+from lightning_latents.formats.tokens.cut import Cut
 from lightning_latents.formats.tokens.headers import LITPKDS_MAGIC
 
 _SHORTEST_FILLER = 8  # in tokens; text repeats a token a few times too
 
 
-def warn_of_filler(streams: Sequence[StoredArray], block_size: int) -> None:
+def warn_of_filler(streams: Sequence[StoredArray], cut: Cut) -> None:
     """Warn of rows that hold nothing but filler, and give the `exclude` that leaves them out."""
     last_of_series = {_series(stream): number for number, stream in enumerate(streams)}
     filled = {}
     end = 0
     for number, stream in enumerate(streams):
-        end += stream.shape[0] // block_size
+        end += cut.count(stream.shape[0])
         if last_of_series[_series(stream)] != number or stream.file.read(0, len(LITPKDS_MAGIC)) != LITPKDS_MAGIC:
             continue
-        count = _count_filler_blocks(stream, block_size)
-        if count * block_size >= _SHORTEST_FILLER:
+        count = _count_filler_blocks(stream, cut)
+        if count * cut.size >= _SHORTEST_FILLER:
             filled[stream.file.label] = range(end - count, end)
     if filled:
         listed = ", ".join(f"*{rows}" for rows in filled.values())
@@ -41,13 +42,13 @@ def _series(stream: StoredArray) -> str:
     return split_name(stream.file.label)[0].rstrip("0123456789")
 
 
-def _count_filler_blocks(stream: StoredArray, block_size: int) -> int:
+def _count_filler_blocks(stream: StoredArray, cut: Cut) -> int:
     size = ITEM_SIZES[stream.dtype]
-    blocks = stream.shape[0] // block_size
+    blocks = cut.count(stream.shape[0])
     last_token = stream.file.read(stream.offset + (stream.shape[0] - 1) * size, size)
 
     def is_filler(block: int) -> bool:
-        return stream.file.read(stream.offset + block * block_size * size, block_size * size) == last_token * block_size
+        return stream.file.read(stream.offset + block * cut.stride * size, cut.size * size) == last_token * cut.size
 
     if not blocks or not is_filler(blocks - 1):
         return 0

@@ -4,7 +4,6 @@ A header or an index decides, and a dtype that the user declares must agree with
 declaration decides, or else the default does.
 """
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,11 +17,13 @@ from lightning_latents.formats.arrays.blobs import refuse_lfs_pointer
 from lightning_latents.formats.arrays.parsers import magics
 from lightning_latents.formats.arrays.stacking.mappable import read_arrays
 from lightning_latents.formats.arrays.stored import StoredArray
+from lightning_latents.formats.names import format_of
 from lightning_latents.formats.tokens import megatron
 from lightning_latents.formats.tokens.blocks import FIELD
-from lightning_latents.formats.tokens.headers import TokenHeader, count_tokens, read_header
+from lightning_latents.formats.tokens.headers import TokenHeader, UnreadableIndex, count_tokens, read_header
+from lightning_latents.formats.tokens.indexes import find_indexes, read_index
 from lightning_latents.formats.tokens.raw import DEFAULT_DTYPE, declaration, doubt_declared, likely_dtype
-from lightning_latents.storage.files.base import HEAD_BYTES, File, LocalFolder
+from lightning_latents.storage.files.base import HEAD_BYTES, File
 from lightning_latents.storage.files.location import Location
 from lightning_latents.storage.remote.ranges import in_parallel
 
@@ -42,7 +43,7 @@ def read_token_files(location: Location, names: Sequence[str], declared: Sequenc
     """The streams in files of the format "tokens". `declared` has each dtype that `fields` gives them."""
     location.folder.read_heads(names)
     files = [location.folder.file(name) for name in names]
-    indexes = _read_indexes(location, names)
+    indexes = _read_indexes(location, names, files)
     streams = [_read_stream(location, file, index, declared) for file, index in zip(files, indexes, strict=True)]
     _check_declarations(streams, declared)
     if declared:
@@ -80,39 +81,27 @@ def _is_stream(array: StoredArray) -> bool:
     return len(array.shape) == 1 and "int" in array.dtype
 
 
-def _read_indexes(location: Location, names: Sequence[str]) -> list[TokenHeader | str | None]:
+def _read_indexes(location: Location, names: Sequence[str], files: Sequence[File]) -> list[TokenHeader | str | None]:
     """For each file, what the index beside it says, or else why it could not say, or None if there is none."""
-    index_names = list(map(megatron.index_name, names))
+    if all(format_of(name) == "npy" for name in names):
+        return [None] * len(names)  # Dolma's tell no dtype, and looking for them may take requests.
     try:
-        location.folder.look_up(list(filter(None, index_names)))
-        indexes = [location.folder.find(name) if name else None for name in index_names]
-        for place, name in enumerate(names):
-            indexes[place] = indexes[place] or _index_behind_link(os.path.join(location.folder.label, name))
+        indexes = find_indexes(location.folder, names)
     except LatentsError as error:
         # A store that may not be listed refuses to say that a name does not exist.
-        return [f"an .idx beside it could not be looked for ({str(error).rstrip('.')})"] * len(names)
+        return [f"an index beside it could not be looked for ({str(error).rstrip('.')})"] * len(names)
 
-    def read(index: File | None) -> TokenHeader | str | None:
+    def read(place: int) -> TokenHeader | str | None:
+        index = indexes[place]
         if index is None:
             return None
         try:
-            return megatron.read_index(index)
-        except megatron.UnreadableIndex as error:
+            return read_index(index, files[place])
+        except UnreadableIndex as error:
             return f"{index.label} {error}"
 
-    return in_parallel(read, indexes) if location.folder.is_remote else list(map(read, indexes))
-
-
-def _index_behind_link(path: str) -> File | None:
-    """The index beside what a symbolic link leads to, or beside a further link on the way. A URL is no link."""
-    while os.path.islink(path):
-        path = os.path.join(os.path.dirname(path), os.readlink(path))
-        folder, name = os.path.split(path)
-        index_name = megatron.index_name(name)
-        index = LocalFolder(folder).find(index_name) if index_name else None
-        if index:
-            return index
-    return None
+    places = range(len(names))
+    return in_parallel(read, places) if location.folder.is_remote else list(map(read, places))
 
 
 def _read_stream(location: Location, file: File, index: TokenHeader | str | None, declared: Sequence[str]) -> TokenFile:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lightning_latents.dataset.batch.chunk import Batch
+from lightning_latents.dataset.batch.segments import with_segments
 from lightning_latents.dataset.fields.schema import METADATA_FIELDS
 from lightning_latents.dataset.own import collate_items
 from lightning_latents.errors import LatentsError, SkipRow
@@ -50,7 +51,8 @@ class Finisher:
         self._pads = {name: out.pad for name, out in outputs.items() if out.pad and out.pad.length == "longest"}
         self._added_fields = options.added_fields(locator.training)
         adds_fields = bool(self._added_fields) or self._wants_seeds
-        self._has_work = self.works_on_rows or adds_fields
+        self._has_documents = any(output.marks_documents for output in outputs.values())
+        self._has_work = self.works_on_rows or adds_fields or self._has_documents
         self._pads_batches = options.pads(locator.training)
         if self._pads_batches and options.as_tuple is not None and "_valid" not in options.as_tuple:
             raise LatentsError("pad_eval marks the rows that fill a batch in `_valid`. Add '_valid' to as_tuple.")
@@ -78,6 +80,8 @@ class Finisher:
                 batch = self._collate(rows, metadata)
             elif self._added_fields:
                 batch = batch | {name: metadata[name] for name in self._added_fields}
+            if self._has_documents and isinstance(batch, dict):
+                batch = with_segments(batch)
             batch = self._batch_transforms(batch, seeds)
             return Finished(batch, key, seeds, skipped, metadata["_valid"] if self._pads_batches else None)
         except LatentsError:

@@ -158,18 +158,24 @@ def _bytes_left_over(blob: Blob, header: Header) -> LatentsError:
     return LatentsError(f"{problem}, and the rest would be lost. Restore it, or save it again with np.save.")
 
 
-def _refuse_raw_tokens(file: File) -> None:
-    """OLMo and Dolma give the extension .npy to tokens with no header."""
+def has_no_header(file: File) -> bool:
+    """Whether a file starts with bare values: not with NumPy's header, a damaged one, or that of another format."""
     head = file.read(0, HEAD_BYTES)
     has_header = MAGIC.startswith(head[: len(MAGIC)]) or b"'fortran_order'" in head
-    if has_header or head.startswith(LFS_POINTER) or magics.format_by_content(file) or magics.is_pickle(file):
+    return not (has_header or head.startswith(LFS_POINTER) or magics.format_by_content(file) or magics.is_pickle(file))
+
+
+def _refuse_raw_tokens(file: File) -> None:
+    """OLMo and Dolma give the extension .npy to tokens with no header."""
+    if not has_no_header(file):
         return
+    head = file.read(0, HEAD_BYTES)
     raise LatentsError(
         f"{file.label} starts with {head[:8]!r} and not with NumPy's header, so nothing records its dtype or shape. "
         'If it holds raw tokens, as the files of OLMo and Dolma do, give the file or a glob such as "*.npy" as the '
         'path, and set format="tokens", block_size, and the dtype that they were written in: they look like '
-        f"{declaration(likely_dtype(head))}. If np.memmap or tofile wrote other values to it, load them as they were "
-        "written, and save them with np.save. Otherwise copy it again."
+        f"{declaration(likely_dtype(head))}. If np.memmap or tofile wrote other values to it, set "
+        'format="raw", and declare the dtype and shape of a row. Otherwise copy it again.'
     ) from None
 
 

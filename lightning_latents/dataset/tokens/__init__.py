@@ -1,0 +1,1 @@
+"""Blocks of tokens that are cut from columns of lists, and the documents within any blocks."""
