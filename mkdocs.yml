@@ -14,6 +14,7 @@ nav:
       - demo.md
   - How-to:
       - resume.md
+      - steering.md
       - launchers.md
       - other-trainers.md
       - recipes.md
