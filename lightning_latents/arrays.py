@@ -1,8 +1,16 @@
 """Names for the NumPy arrays that all layers pass around."""
 
+from typing import Protocol
+
 import numpy as np
 import numpy.typing as npt
 
 Bytes = npt.NDArray[np.uint8]
 Ints = npt.NDArray[np.int64]
 Mask = npt.NDArray[np.bool_]
+
+
+class Column(Protocol):
+    """Whole numbers that are looked up by index. A NumPy array is one, and so is a view of a mapped file."""
+
+    def take(self, indices: Ints, /) -> Ints: ...

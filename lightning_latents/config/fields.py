@@ -204,10 +204,10 @@ def as_fields(fields: Any) -> dict[str, Field | Choice] | None:
     if fields is None:
         return None
     if not isinstance(fields, Mapping):
-        fields = dict.fromkeys(map(_stored_name, as_list(fields)))
+        fields = dict.fromkeys(map(field_name, as_list(fields)))
     if not fields:
         raise LatentsError("fields is empty. Name at least one field, or leave it out to read them all.")
-    return {_stored_name(name): _field_or_choice(value) for name, value in fields.items()}
+    return {field_name(name): _field_or_choice(value) for name, value in fields.items()}
 
 
 def declared_names(fields: Any) -> Iterator[tuple[str, Field]]:
@@ -221,7 +221,7 @@ def declared_names(fields: Any) -> Iterator[tuple[str, Field]]:
 
 def field_names(setting: str, given: Any) -> tuple[str, ...]:
     """Normalise a setting that names one field or several."""
-    names = tuple(map(_stored_name, as_list(given)))
+    names = tuple(map(field_name, as_list(given)))
     if not names or len(set(names)) < len(names):
         raise LatentsError(f"{setting} must name at least one field, and each only once, not {list(names)}.")
     return names
@@ -251,7 +251,7 @@ def _weights(given: Any, options: int | None) -> tuple[float, ...]:
     return weights
 
 
-def _stored_name(name: object) -> str:
+def field_name(name: object) -> str:
     if isinstance(name, bool) or not isinstance(name, str | Integral):
         raise LatentsError(f"A field name must be a string or a whole number, not {name!r}. In YAML, quote it.")
     return str(name)
@@ -259,10 +259,10 @@ def _stored_name(name: object) -> str:
 
 def _stored_names(name: Any) -> tuple[str, ...] | str | None:
     if not is_list(name):
-        return None if name is None else _stored_name(name)
+        return None if name is None else field_name(name)
     if not name:
         raise LatentsError("A Field's list of columns to stack is empty.")
-    return tuple(map(_stored_name, name))
+    return tuple(map(field_name, name))
 
 
 def _classes(classes: Any) -> tuple[str, ...] | bool | None:

@@ -134,7 +134,7 @@ def _sizes(sizes: Any) -> dict[str, int] | None:
         return None
     if not isinstance(sizes, Mapping):
         raise LatentsError(f"sizes must be a mapping from the names of buckets to rows, not {sizes!r}.")
-    named = {number_name(name) if isinstance(name, Real) else str(name): rows for name, rows in sizes.items()}
+    named = {number_name(name) if isinstance(name, int | float) else str(name): rows for name, rows in sizes.items()}
     return {name: whole(f"The size of bucket {name!r}", rows) for name, rows in named.items()}
 
 

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from fractions import Fraction
 
 import numpy as np
 
 from lightning_latents.arrays import Ints
+from lightning_latents.dataset.arrangement import Arrangement
 from lightning_latents.dataset.batch.chunk import Chunk
 from lightning_latents.dataset.batch.stored_part import StoredPart
 from lightning_latents.dataset.buckets import SourceBuckets, find_buckets, holds_sizes
@@ -18,9 +18,10 @@ from lightning_latents.dataset.split.leaks import TodaysSource, refuse_leaks
 from lightning_latents.formats.base import spread
 from lightning_latents.order.groups import groups
 from lightning_latents.order.recipe import Lane, Recipe, Settings, SourceFacts
-from lightning_latents.order.saving.changes import weight_shares
 from lightning_latents.order.saving.state import State
 from lightning_latents.order.selection import AllRows, Selection
+from lightning_latents.order.steering.stages import shares
+from lightning_latents.order.steering.weights import exact, weight_schedule
 from lightning_latents.storage.files.fileset import FileSet
 from lightning_latents.storage.remote.ranges import probing
 
@@ -39,7 +40,9 @@ class Lanes:
     `chunk` finds those rows in their files.
     """
 
-    def __init__(self, dataset: LatentDataset, settings: Settings) -> None:
+    def __init__(self, dataset: LatentDataset, arrangement: Arrangement) -> None:
+        bucket_by = None if arrangement.bucket_by is None else str(arrangement.bucket_by)
+        settings = Settings(arrangement.seed, arrangement.shuffle, arrangement.epoch_size, bucket_by)
         self.sources = opened_sources(dataset)
         self.readers = dataset._readers
         self.outputs = dataset._outputs
@@ -53,7 +56,7 @@ class Lanes:
                 lanes.append(Lane(number, label, rows.count, rows.count_below(source.table.shard_ends)))
                 self._selections.append(rows)
         facts = [_source_facts(dataset, number, found) for number, found in enumerate(buckets)]
-        self.recipe = Recipe(tuple(facts), tuple(lanes), settings)
+        self.recipe = Recipe(tuple(facts), tuple(lanes), settings, skip_steps=arrangement.skip_steps)
         self._selects_all = all(isinstance(selection, AllRows) for selection in self._selections)
         self._lane_sources = np.array([lane.source for lane in lanes])
 
@@ -114,7 +117,7 @@ class Lanes:
 
     def facts(self) -> dict[str, object]:
         """What all ranks must agree on about the sources. Names and paths may differ between nodes."""
-        shares = weight_shares(self.recipe.sources)
+        weights = shares([source.weight for source in self.recipe.sources])
         facts: dict[str, object] = {}
         for number, source in enumerate(self.recipe.sources):
             content = source.content
@@ -122,7 +125,9 @@ class Lanes:
             digests = sorted([*content.fields.values(), *content.joined.values()])
             facts[f"source {number} rows"] = source.rows
             facts[f"source {number} fingerprint"] = digest_texts([content.selection, *digests])
-            facts[f"source {number} weight"] = None if shares is None else shares[number]
+            facts[f"source {number} weight"] = None if weights is None else weights[number]
+            facts[f"source {number} weight schedule"] = source.schedule and digest_texts([repr(source.schedule)])
+            facts[f"source {number} repeats"] = source.repeats
             if content.buckets is not None:
                 facts[f"source {number} rows in each bucket"] = content.buckets
             for shards, order in content.shard_orders.items():
@@ -175,12 +180,14 @@ def _source_buckets(reader: SourceReader, bucket_by: str | None) -> SourceBucket
 
 def _source_facts(dataset: LatentDataset, number: int, buckets: SourceBuckets) -> SourceFacts:
     source = dataset._readers[number].source
-    weight = source.config.weight
+    schedule = None if source.config.weight is None else weight_schedule(source.config.weight)
     return SourceFacts(
         name=source.name,
         rows=source.selection.count,
         fingerprint=source.fingerprint,
-        weight=None if weight is None else Fraction(str(weight)),
+        weight=None if schedule is None else schedule.knots[0][1],
         content=replace(dataset._digests[number].content, selection=source.selection_digest, buckets=buckets.digest),
         held_out=dataset._held_out[number],
+        schedule=schedule if schedule and len(schedule.knots) > 1 else None,
+        repeats=exact(source.config.repeats),
     )

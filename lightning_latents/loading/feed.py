@@ -5,11 +5,12 @@ import math
 import operator
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
+from lightning_latents.config import Buckets
 from lightning_latents.config.values import whole
 from lightning_latents.dataset.dataset import LatentDataset
 from lightning_latents.dataset.fields.schema import schema_of
@@ -22,11 +23,17 @@ from lightning_latents.loading.options import Function, Options
 from lightning_latents.loading.pipeline import Pipeline
 from lightning_latents.loading.place import LoaderPlace, Place, Placement, TrainerPlace
 from lightning_latents.order.cursor import Cursor
+from lightning_latents.order.plans.checks import whole_epoch
 from lightning_latents.order.plans.evaluation import EvaluationPlan
 from lightning_latents.order.plans.plan import Plan
-from lightning_latents.order.plans.training import TrainingPlan, whole_epoch
+from lightning_latents.order.plans.stretch import Stretch
+from lightning_latents.order.plans.training import TrainingPlan
 from lightning_latents.order.recipe import Layout
 from lightning_latents.order.saving.state import State
+from lightning_latents.order.saving.stored import dump_state, load_state
+from lightning_latents.order.steering.edits import weights_by_place
+from lightning_latents.order.steering.history import counted_from
+from lightning_latents.order.steering.stages import is_steered
 
 _MOST_LISTED_BUCKETS = 8
 
@@ -44,7 +51,7 @@ class Feed(ABC):
         self.dataset = dataset
         self.options = options
         self.placement = placement
-        self.lanes = Lanes(dataset, options.settings)
+        self.lanes = Lanes(dataset, options.arrangement(self.is_training))
         self._pipeline = Pipeline(self.lanes, options, self.is_training)
         self._iterators: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._has_warned_of_repeats = False
@@ -81,14 +88,18 @@ class Feed(ABC):
     def set_epoch(self, epoch: int) -> None: ...
 
     @abstractmethod
+    def set_weights(self, weights: Mapping[str, float], *, step: int | None = None) -> None: ...
+
+    @abstractmethod
     def state_dict(self) -> dict[str, Any]: ...
 
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
     def layout(self) -> Layout:
-        """Evaluation has no steps, so its batch size need not divide the global one exactly."""
-        return self.placement.layout(self.options.drop_last, exact=self.is_training)
+        """A global batch size need not divide in evaluation, which has no steps, nor as the size of `Buckets`."""
+        must_divide = self.is_training and not isinstance(self.options.bucket_by, Buckets)
+        return self.placement.layout(self.options.drop_last, must_divide=must_divide)
 
     @property
     def keeps_own_place(self) -> bool:
@@ -115,6 +126,7 @@ class Feed(ABC):
         facts: dict[str, object] = asdict(self.lanes.recipe.settings) | asdict(layout)
         facts["rank"] = DataRank(layout.rank, layout.world_size)
         facts["pad_eval"] = self.options.pads(self.is_training)
+        facts["skip_steps"] = self.options.skip_steps
         facts["batches"] = len(self.whole_plan())
         facts |= self.lanes.facts()
         for name, output in self.lanes.outputs.items():
@@ -184,6 +196,9 @@ class EvaluationFeed(Feed):
     def set_epoch(self, epoch: int) -> None:
         pass
 
+    def set_weights(self, weights: Mapping[str, float], *, step: int | None = None) -> None:
+        raise LatentsError("An evaluation loader gives every row once. Call set_weights on the training loader.")
+
     def state_dict(self) -> dict[str, Any]:
         return {}
 
@@ -220,14 +235,18 @@ class TrainingFeed(Feed):
         return self._place.is_the_loaders
 
     def length(self) -> int:
-        return self._place.epoch_length(len(self.whole_plan()))
+        whole_plan = self.whole_plan()
+        cursor = self._place.cursor
+        if is_steered(whole_plan.state) or cursor.has_added_weights:
+            return self._place.epoch_length(cursor.plan(whole_plan.layout).epoch_length)
+        return self._place.epoch_length(len(whole_plan))
 
     def _iterate(self, worker_init_fn: Function | None) -> Generator[Any, None, None]:
         cursor = self._place.cursor_to_read()
         epoch = cursor.epoch
         while cursor.epoch == epoch:
             plan, numbers = self._rest_of_epoch(cursor)
-            if not numbers:  # a larger global batch has left nothing of the resumed epoch
+            if not numbers:  # a skip or a larger global batch has left nothing of the epoch
                 cursor.set_epoch(epoch + 1)
                 return
             self._log_dropped_rows(plan)
@@ -249,17 +268,18 @@ class TrainingFeed(Feed):
     def step(self) -> int:
         layout = self.layout()
         step = self._place.step(layout)
-        if step is not None:
-            return step
-        # Version 1 did not count steps. This is right if the global batch size has never changed.
-        state = self._place.cursor.state(layout)
-        return state.epoch * self.whole_plan().steps + math.ceil(state.position / layout.global_batch_size)
+        return self._estimated_step(self._place.cursor.state(layout)) if step is None else step
+
+    def _estimated_step(self, state: State) -> int:
+        """Version 1 did not count steps. This is right if the global batch size has never changed."""
+        first = self.whole_plan().state
+        return state.epoch * Stretch(first).steps + math.ceil(state.position / self.layout().global_batch_size)
 
     def _check_step(self, loops_step: int) -> None:
         layout = self.layout()
         step = self._place.step(layout)
         if step is None:
-            self.go_to(replace(self._place.cursor.state(layout), step=loops_step))
+            self.go_to(counted_from(self._place.cursor.state(layout), loops_step))
         elif step != loops_step:
             raise LatentsError(_step_mismatch(step, loops_step))
 
@@ -267,18 +287,28 @@ class TrainingFeed(Feed):
         if self.keeps_own_place:
             self._place.cursor.set_epoch(whole("epoch", epoch.__index__(), 0))
 
+    def set_weights(self, weights: Mapping[str, float], *, step: int | None = None) -> None:
+        layout = self.layout()
+        by_place = weights_by_place(self.lanes.recipe, weights)
+        if self._place.step(layout) is None:
+            self.go_to(counted_from(self._place.state(layout), self.step))
+        first_step = None if step is None else whole("step", operator.index(step), 0)
+        self._place.cursor.set_weights(by_place, first_step, layout)
+
     def state_dict(self) -> dict[str, Any]:
-        return self._place.state(self.layout()).to_dict()
+        return dump_state(self._place.state(self.layout()))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.keeps_own_place:
-            self.resume(State.from_dict(state))
+            self.resume(load_state(state))
 
     def resume(self, saved: State) -> None:
         """Go to a saved state, and log it. Every resume passes through here, the Trainer's too."""
         layout = self.layout()
         cursor = self._place.cursor
         self.lanes.check_resume(saved)
+        if saved.step is None and is_steered(self.whole_plan().state):
+            saved = counted_from(saved, self._estimated_step(saved))
         changes = cursor.load(saved, layout)
         if layout.rank != 0:
             return
@@ -299,7 +329,8 @@ class TrainingFeed(Feed):
 
     def place_facts(self) -> dict[str, object]:
         state = self._place.cursor.state(self.layout())
-        return {"epoch": state.epoch, "position": state.position, "step": state.step}
+        added = [f"{float(weight):g} for source {key} from step {step}" for step, key, weight in state.added]
+        return {"epoch": state.epoch, "position": state.position, "step": state.step, "set_weights": added}
 
     def hand_over(self, absorbed: Callable[[], State]) -> TrainerPlace:
         """Let a Trainer keep the place, until `take_back`."""

@@ -1,6 +1,6 @@
 """`LatentLoader`: the loader for Fabric, torchrun, accelerate and plain loops."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from multiprocessing.context import BaseContext
 from typing import Any, Literal
@@ -8,20 +8,21 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_latents.config import BlockShuffle, MapDataset, is_dataset
+from lightning_latents.config import BlockShuffle, Buckets, MapDataset, Pack, is_dataset
 from lightning_latents.config.values import one_of, whole
 from lightning_latents.dataset.dataset import LatentDataset
 from lightning_latents.errors import LatentsError, warn
 from lightning_latents.loading.assignments import Step, is_same, warn_of_assignment
+from lightning_latents.loading.batching import Batching
 from lightning_latents.loading.distributed.ranks import find_rank, given_ranks
 from lightning_latents.loading.feed import EvaluationFeed, Feed, TrainingFeed
 from lightning_latents.loading.frameworks.internals import is_iterated_by_trainer
 from lightning_latents.loading.frameworks.live_count import LiveCount
 from lightning_latents.loading.frameworks.samplers import RankBatchSampler, RankSampler
-from lightning_latents.loading.options import Batching, Options
+from lightning_latents.loading.options import Options
 from lightning_latents.loading.place import Placement
 
-_FEEDS_METHODS = ("state_dict", "load_state_dict", "set_epoch", "check_ranks", "close")
+_FEEDS_METHODS = ("state_dict", "load_state_dict", "set_epoch", "set_weights", "check_ranks", "close")
 
 
 class LatentLoader(DataLoader[Any]):
@@ -48,8 +49,8 @@ class LatentLoader(DataLoader[Any]):
         self,
         dataset: LatentDataset | MapDataset,
         *,
-        batch_size: int | None = None,
-        global_batch_size: int | None = None,
+        batch_size: Mapping[int, int] | int | None = None,
+        global_batch_size: Mapping[int, int] | int | None = None,
         mode: Literal["train", "eval"] = "train",
         accumulate: int = 1,
         rank: int | None = None,
@@ -59,7 +60,10 @@ class LatentLoader(DataLoader[Any]):
         seed: int = 0,
         drop_last: bool = True,
         epoch_size: int | None = None,
-        bucket_by: str | None = None,
+        bucket_by: Buckets | str | None = None,
+        pack: Pack | None = None,
+        loss_weight: str | None = None,
+        skip_steps: Mapping[int, int] | None = None,
         transform: Callable[..., Any] | None = None,
         eval_transform: Callable[..., Any] | None = None,
         collate_fn: Callable[..., Any] | None = None,
@@ -112,7 +116,7 @@ class LatentLoader(DataLoader[Any]):
         """Become a loader of the sampler's feed. `index_recorder` is the predict loop's wrapper of a batch sampler."""
         feed = sampler.feed
         options = feed.options
-        batch_size = feed.placement.batching.batch_size
+        batch_size = feed.placement.eval_batch_size or feed.placement.batching.fixed_batch_size
         DataLoader.__init__(self, feed.dataset, worker_init_fn=options.worker_init_fn)
         self._feed = feed
         self._index_recorder = index_recorder
@@ -195,6 +199,15 @@ class LatentLoader(DataLoader[Any]):
         """Jump to the start of an epoch. For the current epoch this does nothing."""
         self._feed.set_epoch(epoch)
 
+    def set_weights(self, weights: Mapping[str, float], *, step: int | None = None) -> None:
+        """Give some sources new weights, as one more stage that the state remembers. Call it alike on every rank.
+
+        Args:
+            weights: The weights, by the sources' names. Each holds until that source's next stage.
+            step: The first step with these weights. By default it is the next.
+        """
+        self._feed.set_weights(weights, step=step)
+
     def state_dict(self) -> dict[str, Any]:
         """The place after the last whole step that was handed out. It is the same on every rank."""
         return self._feed.state_dict()
@@ -238,7 +251,7 @@ def feed_of(loader: LatentLoader) -> Feed:
 def set_placement(loader: LatentLoader, placement: Placement) -> None:
     """For the DataModule, which places the loaders that it has made."""
     loader._feed.placement = placement
-    vars(loader)["batch_size"] = placement.batching.batch_size
+    vars(loader)["batch_size"] = placement.eval_batch_size or placement.batching.fixed_batch_size
 
 
 def _warn_unless_in_use(feed: Feed, name: str, value: Any) -> None:

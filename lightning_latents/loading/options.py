@@ -1,16 +1,18 @@
 """The loading arguments that `LatentLoader` and `LatentDataModule` share, checked once."""
 
-import math
 import multiprocessing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from lightning_latents.config import as_shuffle
+from lightning_latents.config import Buckets, Pack, as_shuffle
+from lightning_latents.config.fields import field_name
+from lightning_latents.config.schedule import by_step
+from lightning_latents.config.uneven import as_bucket_by, as_pack
 from lightning_latents.config.values import flag, is_list, number, one_of, settle, whole
+from lightning_latents.dataset.arrangement import Arrangement
 from lightning_latents.dataset.fields.schema import METADATA_FIELDS
 from lightning_latents.errors import LatentsError
-from lightning_latents.order.recipe import Settings
 from lightning_latents.order.saving.resume import OnDataChange
 
 Function = Callable[..., Any]
@@ -30,7 +32,10 @@ class Options:
     seed: int
     drop_last: bool
     epoch_size: int | None
-    bucket_by: str | None
+    bucket_by: Buckets | str | None
+    pack: Pack | None
+    loss_weight: str | None
+    skip_steps: Mapping[int, int] | None
     transform: Function | None
     eval_transform: Function | None
     collate_fn: Function | None
@@ -77,15 +82,26 @@ class Options:
             self,
             shuffle=as_shuffle(self.shuffle),
             seed=whole("seed", self.seed, None),
-            bucket_by=None if self.bucket_by is None else str(self.bucket_by),
+            bucket_by=as_bucket_by(self.bucket_by),
+            pack=as_pack(self.pack),
+            loss_weight=None if self.loss_weight is None else field_name(self.loss_weight),
+            skip_steps=None if self.skip_steps is None else by_step("skip_steps", self.skip_steps, whole),
             max_skipped=number("max_skipped", self.max_skipped, zero=True, at_most=1),
             num_workers=whole("num_workers", self.num_workers, 0),
             timeout=number("timeout", self.timeout, zero=True),
         )
 
-    @property
-    def settings(self) -> Settings:
-        return Settings(self.seed, self.shuffle, self.epoch_size, self.bucket_by)
+    def arrangement(self, training: bool) -> Arrangement:
+        return Arrangement(
+            training=training,
+            seed=self.seed,
+            shuffle=self.shuffle,
+            epoch_size=self.epoch_size,
+            bucket_by=self.bucket_by,
+            pack=self.pack,
+            loss_weight=self.loss_weight,
+            skip_steps=self.skip_steps or {},
+        )
 
     @property
     def batches_ahead(self) -> int:
@@ -108,42 +124,6 @@ class Options:
     def normalized(self, name: str, value: Any) -> object:
         """What an option would be if it had been given this value: "block" becomes a `BlockShuffle`, for example."""
         return getattr(replace(self, **{name: value}), name)
-
-
-@dataclass(frozen=True)
-class Batching:
-    """Rows per rank and batch, or rows per step."""
-
-    batch_size: int | None
-    global_batch_size: int | None
-
-    def __post_init__(self) -> None:
-        if (self.batch_size is None) == (self.global_batch_size is None):
-            raise LatentsError(
-                "Give either batch_size (rows per rank and batch) or global_batch_size (rows per step), not "
-                f"{'neither' if self.batch_size is None else 'both'}."
-            )
-        name = "global_batch_size" if self.batch_size is None else "batch_size"
-        settle(self, **{name: whole(name, getattr(self, name))})
-
-    def __str__(self) -> str:
-        if self.batch_size is None:
-            return f"global_batch_size={self.global_batch_size}"
-        return f"batch_size={self.batch_size}"
-
-    def rows_per_batch(self, world_size: int, accumulate: int, *, exact: bool) -> int:
-        """Unless it must be `exact`, a global size that does not divide is rounded up."""
-        batch_size = self.batch_size
-        if batch_size is None:
-            assert self.global_batch_size is not None
-            batches_in_step = world_size * accumulate
-            batch_size = math.ceil(self.global_batch_size / batches_in_step)
-            if exact and self.global_batch_size % batches_in_step:
-                raise LatentsError(
-                    f"global_batch_size={self.global_batch_size} does not divide among {world_size} ranks x "
-                    f"{accumulate} accumulated batches. Use a multiple of {batches_in_step}, or another layout."
-                )
-        return batch_size
 
 
 def _as_functions(name: str, given: Any) -> tuple[Function, ...]:

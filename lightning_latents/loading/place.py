@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from lightning_latents.errors import warn
+from lightning_latents.loading.batching import Batching
 from lightning_latents.loading.distributed.ranks import find_rank
-from lightning_latents.loading.options import Batching
 from lightning_latents.order.cursor import Cursor
 from lightning_latents.order.recipe import Layout
 from lightning_latents.order.saving.state import State
@@ -25,11 +25,25 @@ class Placement:
     device: torch.device | None = None
     ranks_per_node: int | None = None  # these share a cache; by default the launcher is asked
     even_steps: bool = False  # see `Layout`
+    eval_batch_size: int | None = None  # in evaluation, it takes the place of what `batching` gives
 
-    def layout(self, drop_last: bool, *, exact: bool) -> Layout:
+    def layout(self, drop_last: bool, *, must_divide: bool) -> Layout:
+        """Unless it `must_divide`, a global size that does not is rounded up to give the batch size."""
         rank, world_size = self.ranks or find_rank()
-        batch_size = self.batching.rows_per_batch(world_size, self.accumulate, exact=exact)
-        return Layout(batch_size, rank, world_size, self.accumulate, drop_last, self.even_steps)
+        batches = world_size * self.accumulate
+        stages = self.batching.global_sizes(world_size, self.accumulate, must_divide=must_divide)
+        first_size = stages[0][1]
+        is_plain = len(stages) == 1 and not first_size % batches
+        return Layout(
+            batch_size=self.eval_batch_size or -(-first_size // batches),
+            rank=rank,
+            world_size=world_size,
+            accumulate=self.accumulate,
+            drop_last=drop_last,
+            even_steps=self.even_steps,
+            stages=() if is_plain else stages,
+            sizes_are_global=self.batching.is_global,
+        )
 
 
 class Place(ABC):

@@ -1,11 +1,13 @@
 """A training run's moving place."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from fractions import Fraction
 
 from lightning_latents.order.plans.training import TrainingPlan, plan_epoch
 from lightning_latents.order.recipe import Layout, Recipe
 from lightning_latents.order.saving.resume import OnDataChange, resume
 from lightning_latents.order.saving.state import State
+from lightning_latents.order.steering.edits import with_weights
 
 
 class Cursor:
@@ -24,8 +26,12 @@ class Cursor:
         self.epoch = 0
         self.taken = 0  # batches of the current plan
 
+    @property
+    def has_added_weights(self) -> bool:
+        return self._origin is not None and bool(self._origin.added)
+
     def plan(self, layout: Layout) -> TrainingPlan:
-        """The rest of the epoch. It is empty only if a loaded state leaves less than a global batch."""
+        """The rest of the epoch. It is empty if a skip takes it all, or a larger global batch does not fit into it."""
         if self._plan is not None and self._plan.layout == layout:
             return self._plan
         if self._plan is not None and self.taken:
@@ -58,6 +64,17 @@ class Cursor:
         self._begin(saved.epoch if saved else 0)
         return changes
 
+    def set_weights(self, weights: Mapping[int, Fraction], step: int | None, layout: Layout) -> None:
+        """Add a stage for the sources at these places, by default from the next step on. The place stays."""
+        plan = self.plan(layout)
+        next_step = (plan.state.step or 0) + -(-self.taken // layout.accumulate)
+        self._origin = with_weights(plan.state, weights, next_step if step is None else step, next_step)
+        if self._origin is plan.state:
+            return
+        self._plan = TrainingPlan(self._recipe, self._origin, layout)
+        if self.taken and self.taken == len(self._plan):  # the new weights leave no further step in this epoch
+            self.set_epoch(self.epoch + 1)
+
     def is_at(self, plan: TrainingPlan, taken: int) -> bool:
         """Whether it still follows this very plan, and has taken so many of its batches."""
         return self._plan is plan and self.taken == taken
@@ -73,8 +90,8 @@ class Cursor:
         """Go to the start of another epoch."""
         if epoch == self.epoch:
             return
-        if self._plan is not None and self.taken:
-            self._origin = replace(self._plan.state, step=self.step(self._plan.layout))
+        if self._plan is not None and (self.taken or not len(self._plan)):
+            self._origin = self._plan.leave(self.taken, epoch)
         self._begin(epoch)
 
     def _begin(self, epoch: int) -> None:

@@ -31,6 +31,11 @@ class Stream(IntEnum):
     BATCH = 10
     SUBSTITUTE = 11
     CHOICE = 12
+    STRATA = 20
+    PACKS = 21
+    SHARES = 22
+    STAGE = 23
+    SKIPPED = 24
 
 
 def hash_int(*parts: int) -> int:

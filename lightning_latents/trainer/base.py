@@ -1,25 +1,27 @@
 """All of `LatentDataModule` but its base class, so that both of Lightning's import names share it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from multiprocessing.context import BaseContext
 from typing import Any, ClassVar, Literal
 
-from lightning_latents.config import BlockShuffle, Sources
+from lightning_latents.config import BlockShuffle, Buckets, Pack, Sources
 from lightning_latents.config.values import whole
 from lightning_latents.errors import LatentsError, warn
 from lightning_latents.loading.assignments import Step
+from lightning_latents.loading.batching import Batching
 from lightning_latents.loading.distributed.agreement import agree_patiently
 from lightning_latents.loading.distributed.ranks import given_ranks
 from lightning_latents.loading.feed import EvaluationFeed, Feed, TrainingFeed
 from lightning_latents.loading.frameworks.samplers import RankSampler, UnshuffledRankSampler
 from lightning_latents.loading.loader import LatentLoader, feed_of, loader_of, set_placement
-from lightning_latents.loading.options import Batching, Options
+from lightning_latents.loading.options import Options
 from lightning_latents.loading.place import Placement
-from lightning_latents.order.plans.training import largest_global_batch
+from lightning_latents.order.plans.checks import largest_global_batch
 from lightning_latents.order.saving.state import State
+from lightning_latents.order.saving.stored import load_state
 from lightning_latents.trainer.assignments import AssignmentWatch
 from lightning_latents.trainer.internals import AbsentLoader, is_tuning_batch_size
 from lightning_latents.trainer.resume.hooks import ResumeHooks
@@ -44,8 +46,8 @@ class LatentData:
         predict: Sources | None = None,
         val_fraction: float | None = None,
         split_seed: int = 0,
-        batch_size: int | None = None,
-        global_batch_size: int | None = None,
+        batch_size: Mapping[int, int] | int | None = None,
+        global_batch_size: Mapping[int, int] | int | None = None,
         eval_batch_size: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -53,7 +55,10 @@ class LatentData:
         seed: int = 0,
         drop_last: bool = True,
         epoch_size: int | None = None,
-        bucket_by: str | None = None,
+        bucket_by: Buckets | str | None = None,
+        pack: Pack | None = None,
+        loss_weight: str | None = None,
+        skip_steps: Mapping[int, int] | None = None,
         transform: Callable[..., Any] | None = None,
         eval_transform: Callable[..., Any] | None = None,
         collate_fn: Callable[..., Any] | None = None,
@@ -86,8 +91,9 @@ class LatentData:
             predict: The same for prediction.
             val_fraction: Hold out this share of `train` for validation.
             split_seed: Decides which rows are held out. It is independent of `seed`.
-            batch_size: Rows per rank and batch.
-            global_batch_size: Instead, rows per optimizer step, over all ranks and accumulated batches.
+            batch_size: Rows per rank and batch. A mapping `{step: rows}` changes it at those steps.
+            global_batch_size: Instead, rows per optimizer step, over all ranks and accumulated batches. It may
+                be such a mapping too.
             eval_batch_size: Rows per rank and batch in evaluation. By default as in training.
             rank: This process's place among the data-parallel ranks. By default the Trainer's, or without one that of
                 the process group. Under Fabric with tensor parallelism, give it.
@@ -96,7 +102,12 @@ class LatentData:
             seed: Decides the order and every draw.
             drop_last: Leave out the rows that do not fill an epoch's last step. Training only.
             epoch_size: Rows per epoch. By default as many as the sources hold.
-            bucket_by: A field whose shape, or value if it is a scalar, is the same throughout a global batch.
+            bucket_by: A field whose shape, or value if it is a scalar, is the same throughout a global batch. `Buckets`
+                adds ranges, several fields, and a size for each bucket.
+            pack: Put whole rows end to end, as this `Pack` says. Batch sizes and `epoch_size` then count packs.
+            loss_weight: "rows", or a field that counts what a row adds to the loss. It adds `_loss_weight` to each
+                batch: multiply the batch's mean loss by it, and the step's gradient is the same on any cluster.
+            skip_steps: `{step: count}`. Before that step, pass over the rows of so many steps. Training only.
             transform: Called with each training row. It gets `rng=` if it names it, and may raise `SkipRow`.
             eval_transform: The same for validation, testing and prediction.
             collate_fn: Makes a batch of a list of rows.
@@ -210,7 +221,7 @@ class LatentData:
         """Go to a training loader's state. A Trainer resumes from its checkpoint without this."""
         if not self._is_in_trainer and "train" in self._splits:
             self._placed_loaders("train")[0].load_state_dict(state_dict)
-            self._loaded = State.from_dict(state_dict)
+            self._loaded = load_state(state_dict)
 
     @property
     def _is_in_trainer(self) -> bool:
@@ -276,7 +287,7 @@ class LatentData:
 
     def _limit_tuned_batch_size(self, feed: Feed) -> None:
         """The Tuner doubles the size until memory runs out, which on small data would leave no whole step."""
-        if self.batch_size is None or not self._options.drop_last:
+        if not isinstance(self.batch_size, int) or not self._options.drop_last:
             return
         layout = feed.layout()
         largest = largest_global_batch(feed.lanes.recipe) // (layout.world_size * layout.accumulate)
@@ -286,7 +297,7 @@ class LatentData:
 
     def _open(self, split: str) -> list[LatentLoader]:
         feed_class = TrainingFeed if split == "train" else EvaluationFeed
-        placement = Placement(self._batching(split), ranks=self._ranks)
+        placement = Placement(self._batching(split), ranks=self._ranks, eval_batch_size=self._eval_size(split))
         feeds = [feed_class(dataset, self._options, placement) for dataset in self._splits.open(split)]
         return [loader_of(RankSampler(feed)) for feed in feeds]
 
@@ -308,9 +319,14 @@ class LatentData:
             # Under tensor parallelism, several devices are one rank to the data.
             ranks_per_node=min(trainer.num_devices, math.ceil(world_size / trainer.num_nodes)),
             even_steps=self._strategy_accumulates,
+            eval_batch_size=self._eval_size(split),
         )
 
     def _batching(self, split: str) -> Batching:
-        if split != "train" and self._eval_batch_size:
+        has_one_size = (self.batch_size is None) != (self._global_batch_size is None)
+        if self._eval_size(split) and not has_one_size:
             return Batching(self._eval_batch_size, None)
         return Batching(self.batch_size, self._global_batch_size)
+
+    def _eval_size(self, split: str) -> int | None:
+        return None if split == "train" else self._eval_batch_size

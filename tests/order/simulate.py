@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from lightning_latents.config import BlockShuffle
 from lightning_latents.order.cursor import Cursor
 from lightning_latents.order.recipe import Lane, Layout, Recipe, Settings, SourceFacts
-from lightning_latents.order.saving.state import State
+from lightning_latents.order.saving.stored import dump_state, load_state
 
 
 def recipe(*sources, weights=None, shard_rows=7, names=None, **settings):
@@ -62,11 +62,13 @@ def run(data, layout, epochs=2, state=None, on_data_change="error"):
     layouts = [replace(layout, rank=rank) for rank in range(layout.world_size)]
     cursors, steps = [Cursor(data, on_data_change) for _ in layouts], []
     for cursor, own in zip(cursors, layouts, strict=True):
-        cursor.load(state and State.from_dict(state), own)
+        cursor.load(state and load_state(state), own)
     while (epoch := cursors[0].epoch) < epochs:
         ranks = [batches_of(cursor.plan(own), data) for cursor, own in zip(cursors, layouts, strict=True)]
         assert len({len(batches) for batches in ranks}) == 1
-        assert all(0 < len(rows) + repeats <= layout.batch_size for batches in ranks for rows, repeats in batches)
+        sizes = [len(rows) + repeats for batches in ranks for rows, repeats in batches]
+        is_even = not (layout.stages or data.buckets or data.settings.pack)
+        assert all(0 < size <= (layout.batch_size if is_even else size) for size in sizes)
         for first in range(0, len(ranks[0]), layout.accumulate):
             held = [batches[first : first + layout.accumulate] for batches in ranks]
             by_rank = [[row for rows, _ in batches for row in rows] for batches in held]
@@ -76,7 +78,7 @@ def run(data, layout, epochs=2, state=None, on_data_change="error"):
             saved = cursors[0].state(layouts[0])
             assert cursors[-1].state(layouts[-1]) == saved
             rows = sorted(row for rows in by_rank for row in rows)
-            steps.append(Step(epoch, rows, by_rank, json.loads(json.dumps(saved.to_dict()))))
+            steps.append(Step(epoch, rows, by_rank, json.loads(json.dumps(dump_state(saved)))))
         for cursor in cursors:
             cursor.set_epoch(epoch + 1)
     return steps

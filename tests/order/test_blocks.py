@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from lightning_latents import BlockShuffle
 from lightning_latents.order.cursor import Cursor
 from lightning_latents.order.hashing import hash_arrays
-from lightning_latents.order.plans import training
+from lightning_latents.order.plans import dealing
 from lightning_latents.order.recipe import Layout
 from lightning_latents.order.shuffles.blocks import BlockPass
 from tests.order.simulate import recipe, rows_of, run
@@ -58,7 +58,7 @@ def test_with_stripes_each_node_needs_only_its_own_shards(nodes, per_node):
 def test_the_ranks_take_a_steps_rows_in_the_order_of_their_stripes(rows, stripes, batch_size, world_size, few_at_once):
     data = recipe(rows, shuffle=BlockShuffle(3, stripes=stripes), epoch_size=90)
     size, items = batch_size * world_size, []
-    with mock.patch.object(training, "_MOST_SORTED", 2 * size if few_at_once else 2**18):
+    with mock.patch.object(dealing, "MOST_PLANNED", 2 * size if few_at_once else 2**18):
         for rank in range(world_size):
             plan = Cursor(data, "error").plan(Layout(batch_size, rank, world_size))
             items.append(plan.draw(np.arange(len(plan))).items.reshape(-1, batch_size))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from lightning_latents import BlockShuffle, LatentsError
 from lightning_latents.order.recipe import Layout
-from lightning_latents.order.saving.state import State
+from lightning_latents.order.saving.stored import load_state
 from tests.order.simulate import every_row, identities, recipe, rows_of, run, shuffles, trained
 
 ALL_ROWS = Layout(3, drop_last=False)
@@ -91,7 +91,7 @@ def damaged(state):
     for holder in (state, state["sources"][0], state["lanes"][0]):
         for name, value in list(holder.items()):
             del holder[name]
-            if name != "step":  # a run that began with version 1 has none
+            if name not in ("step", "epoch_steps", "pace"):  # a state from version 1 has none
                 yield name
             if isinstance(value, int):
                 holder[name] = "seven"
@@ -103,8 +103,8 @@ def test_a_damaged_foreign_or_newer_state_is_an_error():
     state = run(recipe(11), ALL_ROWS)[1].state
     for _ in damaged(state):
         with pytest.raises(LatentsError):
-            State.from_dict(state)
+            load_state(state)
     with pytest.raises(LatentsError, match=r"version 3, .* Upgrade"):
-        State.from_dict(state | {"version": 3})
+        load_state(state | {"version": 3})
     with pytest.raises(LatentsError, match="not the state of a LatentLoader"):
-        State.from_dict({"num_samples_yielded": 3})
+        load_state({"num_samples_yielded": 3})

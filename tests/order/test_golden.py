@@ -61,7 +61,8 @@ def test_the_arithmetic_is_pinned(golden):
 def test_the_order_is_pinned_and_a_stored_state_resumes_in_it(golden, name):
     pinned, steps = golden["runs"][name], run(RECIPES[name], LAYOUT)
     assert written(steps) == pinned["steps"]
-    assert steps[1].state == pinned["state"] | {"version": 2, "step": 2}
+    added = {"version": 2, "step": 2, "epoch_steps": 2, "pace": {"batch_sizes": [[0, 4]], "drop_last": False}}
+    assert steps[1].state == pinned["state"] | added
     assert written(run(RECIPES[name], LAYOUT, state=pinned["state"])) == pinned["steps"][2:]
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from lightning_latents import LatentsError
 from lightning_latents.order.cursor import Cursor
-from lightning_latents.order.plans.training import whole_epoch
+from lightning_latents.order.plans.checks import whole_epoch
 from lightning_latents.order.recipe import Layout
 from lightning_latents.order.shuffles.interleave import Interleave, deal, scaled_divmod
 from tests.order.simulate import every_row, identities, recipe, rows_of, run

@@ -16,6 +16,7 @@ from lightning_latents.cli.progress import progress
 from lightning_latents.cli.sources import add_source_arguments, sources_from
 from lightning_latents.cli.stats.moments import Moments
 from lightning_latents.cli.stats.plot import check_plot, plot
+from lightning_latents.config import Source
 from lightning_latents.dataset.batch.tensors import as_tensor, shape_of, torch_dtype
 from lightning_latents.dataset.dataset import check_weights
 from lightning_latents.dataset.fields.field import ValueType
@@ -27,6 +28,7 @@ from lightning_latents.errors import LatentsError, examples, suggest
 from lightning_latents.formats.base import Cells
 from lightning_latents.order.groups import groups
 from lightning_latents.order.hashing import hash_arrays
+from lightning_latents.order.steering.weights import weight_schedule
 
 # Small enough to stay in the processor's cache as float64.
 _PIECE_BYTES = 2**21
@@ -53,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     if len(sources) == 1:
         sources = (replace(sources[0], weight=None),)
     check_weights(sources)
-    readers = [_numeric_fields(open_source(source)) for source in sources if source.weight != 0]
+    readers = [_numeric_fields(open_source(source)) for source in sources if _first_weight(source, 1)]
     if len(readers) > 1:
         settle_outputs(readers)  # refuses sources whose fields disagree
 
@@ -99,10 +101,17 @@ def _axes(given: Sequence[str], names: Sequence[str]) -> dict[str, int]:
     return {name: axes.get(name, default) for name in names}
 
 
+def _first_weight(source: Source, rows: int) -> float:
+    """What a source of so many rows counts for as training starts."""
+    if source.weight is None:
+        return rows * source.repeats
+    return float(weight_schedule(source.weight).knots[0][1])
+
+
 def _measure(reader: SourceReader, moments: Mapping[str, Moments]) -> None:
     """Padding does not count. Each `Choice` is drawn, and each source of a mixture counts, as in training."""
     source = reader.source
-    weight = source.config.weight / source.selection.count if source.config.weight else 1
+    weight = _first_weight(source.config, source.selection.count) / source.selection.count
     pieces = Pieces(source.selection, _PIECE_BYTES)
     with progress("Measuring", source.selection.count) as advance:
         for rows in pieces:

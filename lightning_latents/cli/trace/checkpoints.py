@@ -11,6 +11,7 @@ import torch
 
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.order.saving.state import State
+from lightning_latents.order.saving.stored import load_state
 from lightning_latents.trainer.resume.progress import Progress, read_checkpoint
 
 _DEEPEST_STATE = 4
@@ -80,7 +81,7 @@ def _only_state(checkpoint: object, path: Path) -> State:
     states = list(_states(checkpoint, _DEEPEST_STATE))
     if not states or any(state != states[0] for state in states):
         raise LatentsError(f"{path} holds {len(states)} states of a LatentLoader. Give a checkpoint with one.")
-    return State.from_dict(states[0])
+    return load_state(states[0])
 
 
 def _states(value: object, depth: int) -> Iterator[object]:

@@ -11,7 +11,8 @@ import numpy as np
 from lightning_latents.cli.output import show
 from lightning_latents.cli.trace.inputs import TracedRun, read_run
 from lightning_latents.errors import LatentsError
-from lightning_latents.order.plans.training import TrainingPlan, whole_epoch
+from lightning_latents.order.plans.checks import whole_epoch
+from lightning_latents.order.plans.training import TrainingPlan
 from lightning_latents.order.quotas import at_epoch, first_state
 from lightning_latents.order.saving.resume import resume
 from lightning_latents.order.saving.state import State
@@ -146,18 +147,18 @@ class _Trace:
         if epoch != state.epoch and self._run.is_scheduled:
             raise LatentsError(f"This run changes its accumulation. Give --accumulate for epoch {epoch}.")
         if epoch > state.epoch:
-            return at_epoch(state, epoch, recipe, layout), 0
+            return at_epoch(state, epoch), 0
         if epoch == state.epoch and batch >= done:
             return state, done
         fresh = first_state(recipe, layout, state.keys)
-        lanes_if_unchanged = at_epoch(fresh, state.epoch, recipe, layout).lanes
+        lanes_if_unchanged = at_epoch(fresh, state.epoch).lanes
         lanes_at_epoch_start = tuple(replace(lane, count=lane.start) for lane in state.lanes)
         if self._changes or lanes_if_unchanged != lanes_at_epoch_start:
             raise LatentsError(
                 "The data or its settings changed during this run, so earlier batches followed another order. "
                 "Trace them with the config and a checkpoint from before the change."
             )
-        return at_epoch(fresh, epoch, recipe, layout), 0
+        return at_epoch(fresh, epoch), 0
 
 
 def _served(state: State, key: int) -> int:

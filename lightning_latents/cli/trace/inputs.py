@@ -10,8 +10,8 @@ from lightning_latents.cli.trace.ranks import count_ranks
 from lightning_latents.config.values import whole
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.errors import LatentsError
+from lightning_latents.loading.batching import Batching
 from lightning_latents.loading.loader import default_options
-from lightning_latents.loading.options import Batching
 from lightning_latents.loading.place import Placement
 from lightning_latents.order.recipe import Layout, Settings
 from lightning_latents.order.saving.resume import OnDataChange
@@ -62,9 +62,9 @@ def read_run(args: argparse.Namespace) -> TracedRun:
     options = default_options(**{name: value for name, value in data.items() if name in _ORDER_OPTIONS})
     batching = Batching(data.get("batch_size"), data.get("global_batch_size"))
     placement = Placement(batching, whole("accumulate", accumulate), (0, whole("world_size", world_size)))
-    layout = placement.layout(options.drop_last, exact=True)
+    layout = placement.layout(options.drop_last, must_divide=True)
 
     has_limit = repr(trainer.get("limit_train_batches", 1.0)) != "1.0"  # the int 1 is a limit
     counts_steps = not has_limit and saved.global_step == (progress.logger_step if progress else 0)
-    lanes = Lanes(dataset, options.settings)
+    lanes = Lanes(dataset, options.arrangement(training=True))
     return TracedRun(lanes, layout, options.on_data_change, saved.state, saved.global_step, counts_steps, is_scheduled)

@@ -86,7 +86,7 @@ class RankBatchSampler:
     @property
     def batch_size(self) -> int:
         """Lightning's DeepSpeed strategy asks for it, also under `validate`, where it need not divide exactly."""
-        return self.sampler.feed.placement.layout(self.drop_last, exact=False).batch_size
+        return self.sampler.feed.placement.layout(self.drop_last, must_divide=False).batch_size
 
     def __len__(self) -> int:
         return len(self.sampler.feed.whole_plan())

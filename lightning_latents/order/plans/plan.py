@@ -1,15 +1,33 @@
 """What one rank reads, batch by batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from lightning_latents.arrays import Ints, Mask
+from lightning_latents.arrays import Column, Ints, Mask
 from lightning_latents.config import BlockShuffle
+from lightning_latents.order.groups import groups
 from lightning_latents.order.hashing import Keys
 from lightning_latents.order.recipe import Layout, Recipe
+
+MOST_PLANNED = 2**18  # items at a time, where whole steps are planned
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows that some items stand for. A row's index is its place among its lane's rows."""
+
+    lanes: Ints
+    items: Ints
+    indices: Ints
+    packs: Ints | None = None  # where items are packs: for each row, the place of its pack among the items
+
+    def __getitem__(self, which: Ints) -> "Rows":
+        packs = None if self.packs is None else self.packs[which]
+        return Rows(self.lanes[which], self.items[which], self.indices[which], packs)
 
 
 @dataclass(frozen=True)
@@ -22,6 +40,30 @@ class Draws:
     valid: Mask  # false for a repeated row that only keeps a rank in step
     bounds: list[int]
     batch_keys: Keys  # depend on the place in the order and the layout, not on where the run was resumed
+    packs: Ints | None = None  # for each row, its pack's place in its batch. They rise, and no pack is empty
+
+    @classmethod
+    def of(cls, rows: Rows, valid: Mask, bounds: list[int], batch_keys: Keys) -> "Draws":
+        """`valid` and `bounds` count items."""
+        if rows.packs is None:
+            return cls(rows.lanes, rows.items, rows.indices, valid, bounds, batch_keys)
+        row_bounds = np.searchsorted(rows.packs, bounds)
+        packs = rows.packs - np.repeat(bounds[:-1], np.diff(row_bounds))
+        return cls(rows.lanes, rows.items, rows.indices, valid[rows.packs], row_bounds.tolist(), batch_keys, packs)
+
+    @classmethod
+    def join(cls, pieces: Sequence["Draws"]) -> "Draws":
+        if len(pieces) == 1:
+            return pieces[0]
+
+        def joined(name: str) -> Any:
+            return np.concatenate([getattr(piece, name) for piece in pieces])
+
+        sizes = np.concatenate([np.diff(piece.bounds) for piece in pieces])
+        bounds = [0, *np.cumsum(sizes).tolist()]
+        packs = None if pieces[0].packs is None else joined("packs")
+        keys = joined("batch_keys")
+        return cls(joined("lanes"), joined("items"), joined("indices"), joined("valid"), bounds, keys, packs)
 
 
 class Plan(ABC):
@@ -40,7 +82,15 @@ class Plan(ABC):
 
     @abstractmethod
     def draw(self, batches: Ints) -> Draws:
-        """Plan many batches in one call: NumPy's overhead for a single one costs more than copying it."""
+        """Plan many batches, in rising order, in one call: NumPy's overhead for one costs more than copying it."""
+
+    @abstractmethod
+    def draw_steps(self, steps: Ints) -> Draws:
+        """Plan whole steps, over all ranks, each as one batch. In evaluation, a step is one batch of each rank."""
+
+    @abstractmethod
+    def steps_of(self, batches: Ints) -> Ints:
+        """The step that each batch belongs to."""
 
     @abstractmethod
     def row_seeds(self, lanes: Ints, items: Ints, rows: Ints) -> Ints:
@@ -71,6 +121,44 @@ class Plan(ABC):
     def copy(self) -> "Plan":
         """An equal plan, for a reader at another place in the epoch. A plan caches the pass that it last drew from."""
         return self.factory()(self.recipe)
+
+    def step_counts(self, batches: Ints) -> Ints:
+        """What the rows of each batch's whole step count for in `loss_weight`. Any rank can work that out alone."""
+        steps, which = np.unique(self.steps_of(batches), return_inverse=True)
+        counts = [lane.counts for lane in self.recipe.lanes]
+        at_once = max(MOST_PLANNED // self.layout.global_batch_size, 1)
+        totals = []
+        for start in range(0, len(steps), at_once):
+            draws = self.draw_steps(steps[start : start + at_once])
+            totals.append(np.add.reduceat(measured(counts, draws), draws.bounds[:-1]))
+        return np.concatenate(totals)[which]
+
+
+def measured(columns: Sequence[Column | None], rows: Rows | Draws) -> Ints:
+    """Each row's entry in its lane's column, or 1 where the lane has none."""
+    values = np.ones_like(rows.indices)
+    for lane, members in groups(rows.lanes):
+        column = columns[lane]
+        if column is not None:
+            values[members] = column.take(rows.indices[members])
+    return values
+
+
+def unpacked(recipe: Recipe, packs: Rows, pass_keys: Keys) -> Rows:
+    """The rows in these packs, whose indices count packs."""
+    owners = []
+    indices = []
+    places = np.arange(len(packs.lanes))
+    for lane, members in groups(packs.lanes):
+        packing = recipe.lanes[lane].packing
+        assert packing is not None
+        own_places, own_indices = packing.contents(packs.indices[members], pass_keys[members])
+        owners.append(places[members][own_places])
+        indices.append(own_indices)
+    unsorted = np.concatenate(owners)
+    order = np.argsort(unsorted, kind="stable")
+    owner = unsorted[order]
+    return Rows(packs.lanes[owner], packs.items[owner], np.concatenate(indices, dtype=np.int64)[order], owner)
 
 
 def split_evenly(sizes: Ints, cells: Ints | int, cell: Ints | int) -> tuple[Ints, Ints, Mask, list[int]]:

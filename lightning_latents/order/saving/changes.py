@@ -3,16 +3,16 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields
-from fractions import Fraction
 
 from lightning_latents.errors import examples
 from lightning_latents.order.recipe import Recipe, Settings, SourceFacts
 from lightning_latents.order.saving.state import State
+from lightning_latents.order.steering.edits import reweighted_sources
 
 Matches = dict[int, int]  # a place in today's list of sources -> the place in the saved list
 
-# Weights that were divided by their sum, as floats, are still in the same proportions.
-_WEIGHT_TOLERANCE = Fraction(1, 10**6)
+# The settings that decide what a lane holds.
+_GROUPING = ("bucket_by", "edges", "pack")
 
 # From the surest match to the loosest: what two sources must share, and whether their data must be the same too.
 # The first tells apart two sources with the same data.
@@ -57,10 +57,10 @@ def list_changes(saved: State, recipe: Recipe, matches: Matches) -> Iterator[str
         if before != after:
             yield f"{setting.name} was {before!r} and is now {after!r}"
 
-    pairs = [(saved.sources[then], recipe.sources[now]) for now, then in matches.items()]
-    is_reweighted = not _have_same_proportions(pairs)
+    reweighted = dict(reweighted_sources(saved, recipe, matches))
+    has_same_grouping = all(getattr(saved.settings, name) == getattr(recipe.settings, name) for name in _GROUPING)
     old_buckets = _buckets_by_source((lane.source, lane.bucket, lane.rows) for lane in saved.lanes)
-    new_buckets = _buckets_by_source((lane.source, lane.bucket, lane.rows) for lane in recipe.lanes)
+    new_buckets = _buckets_by_source((lane.source, lane.bucket, lane.items) for lane in recipe.lanes)
     taken = set(matches.values())
     dropped = [source for then, source in enumerate(saved.sources) if then not in taken]
     for now, new in enumerate(recipe.sources):
@@ -68,10 +68,12 @@ def list_changes(saved: State, recipe: Recipe, matches: Matches) -> Iterator[str
             yield _arrival(new, dropped)
             continue
         old = saved.sources[matches[now]]
-        changes = [_data_change(old, new)]
-        if is_reweighted and old.weight != new.weight:
-            changes.append(f"had {_weight(old)} and now has {_weight(new)}")
-        if saved.settings.bucket_by == recipe.settings.bucket_by:
+        changes = [_data_change(old, new), reweighted.get(now)]
+        if old.repeats != new.repeats:
+            changes.append(f"had repeats={float(old.repeats):g} and now has repeats={float(new.repeats):g}")
+        if old.row_weights != new.row_weights:
+            changes.append("has other weights for its rows")
+        elif has_same_grouping:
             changes.append(_bucket_change(old, new, old_buckets[saved.keys[matches[now]]], new_buckets[now]))
         yield from (f"source {new.name!r} {change}" for change in changes if change)
     for source in dropped:
@@ -100,6 +102,8 @@ def _data_change(old: SourceFacts, new: SourceFacts) -> str | None:
 
 
 def _bucket_change(old: SourceFacts, new: SourceFacts, before: dict[str, int], after: dict[str, int]) -> str | None:
+    if before != after and before.keys() == after.keys() == {""}:
+        return f"had {before['']:,} packs and now has {after['']:,}" if old.rows == new.rows else None
     if before != after:
         return f"has other buckets ({len(before)} then, {len(after)} now)"
     if old.content and new.content and old.content.buckets != new.content.buckets:
@@ -122,24 +126,3 @@ def _arrival(new: SourceFacts, dropped: list[SourceFacts]) -> str:
             dropped.remove(old)
             return f"source {new.name!r} had {old.rows:,} rows and now has {new.rows:,}, so it counts as new"
     return f"source {new.name!r} ({new.rows:,} rows) is new"
-
-
-def _have_same_proportions(pairs: Sequence[tuple[SourceFacts, SourceFacts]]) -> bool:
-    before = weight_shares([old for old, _ in pairs])
-    after = weight_shares([new for _, new in pairs])
-    if before is None or after is None:
-        return before == after
-    return all(abs(one - other) <= _WEIGHT_TOLERANCE * one for one, other in zip(before, after, strict=True))
-
-
-def weight_shares(sources: Sequence[SourceFacts]) -> list[Fraction] | None:
-    """Each weight as a share of their sum, or None for sources without weights."""
-    weights = [source.weight for source in sources if source.weight is not None]
-    if not weights:
-        return None
-    total = sum(weights) or 1
-    return [weight / total for weight in weights]
-
-
-def _weight(source: SourceFacts) -> str:
-    return "no weight" if source.weight is None else f"weight {float(source.weight):.9g}"

@@ -56,5 +56,13 @@ class HeldOut:
     shard_landmarks: tuple[Landmark, ...]
 
 
+@dataclass(frozen=True)
+class SkippedRows:
+    """What `skip_rows` names of a source's training rows."""
+
+    digest: str
+    rows: tuple[int, ...] | None  # their stored numbers, unless there are too many for a state
+
+
 def _differing(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
     return [name for name, digest in one.items() if other.get(name, digest) != digest]

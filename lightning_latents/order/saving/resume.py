@@ -5,10 +5,14 @@ from itertools import count
 from typing import Literal
 
 from lightning_latents.errors import LatentsError
-from lightning_latents.order.quotas import first_state, grouping, new_stretch
-from lightning_latents.order.recipe import Layout, Recipe, Settings
+from lightning_latents.order.quotas import grouping_at, new_stretch, restarted
+from lightning_latents.order.recipe import Layout, Recipe, Settings, SourceFacts
 from lightning_latents.order.saving.changes import Matches, list_changes, match_sources
-from lightning_latents.order.saving.state import LaneState, OpenPass, State
+from lightning_latents.order.saving.state import AddedWeight, LaneState, OpenPass, State
+from lightning_latents.order.steering.edits import pace_edits, reweighted_sources
+from lightning_latents.order.steering.history import in_new_era
+from lightning_latents.order.steering.pace import pace_of
+from lightning_latents.order.steering.stages import refuse_zero_weights, shares
 
 OnDataChange = Literal["error", "continue", "restart"]
 
@@ -22,8 +26,10 @@ class Resumed:
 
 
 def resume(saved: State, recipe: Recipe, layout: Layout, on_data_change: OnDataChange) -> Resumed:
+    pace = pace_of(recipe, layout)
     matches = match_sources(saved.sources, recipe.sources)
-    changes = tuple(list_changes(saved, recipe, matches))
+    data_changes = tuple(list_changes(saved, recipe, matches))
+    changes = (*data_changes, *pace_edits(saved, pace, layout.sizes_are_global))
     if changes and on_data_change == "error":
         raise LatentsError(
             "The data differs from what the checkpoint was trained on:",
@@ -33,21 +39,69 @@ def resume(saved: State, recipe: Recipe, layout: Layout, on_data_change: OnDataC
         )
 
     keys = _source_keys(saved, recipe, matches)
-    next_key = max(saved.next_key, max(keys) + 1)
-    if changes and on_data_change == "restart":
-        fresh = first_state(recipe, layout, keys)
-        return Resumed(replace(fresh, epoch=saved.epoch, step=saved.step, next_key=next_key), changes)
+    state = replace(
+        saved,
+        settings=recipe.settings,
+        sources=recipe.sources if data_changes else _with_saved_proportions(saved, recipe, matches),
+        keys=keys,
+        next_key=max(saved.next_key, max(keys) + 1),
+        lanes=_carry_lanes_over(saved, recipe, keys),
+        pace=pace,
+        added=_kept_stages(saved, recipe, matches),
+    )
+    if state.added:
+        refuse_zero_weights(state.sources, [state.added_to(key) for key in keys])
+    if saved.pace is None:
+        state = replace(state, epoch_steps=-(-saved.position // pace.batch_size_at(0)))
 
-    sources = recipe.sources
-    if not changes:
-        # The same proportions may be rounded in another way, which could move a row to another step.
-        weights = [saved.sources[matches[now]].weight for now in range(len(sources))]
-        sources = tuple(replace(source, weight=weight) for source, weight in zip(sources, weights, strict=True))
-    lanes = _carry_lanes_over(saved, recipe, keys)
-    state = replace(saved, settings=recipe.settings, sources=sources, keys=keys, next_key=next_key, lanes=lanes)
-    if changes or state.grouping != grouping(recipe, layout):
-        state = new_stretch(state, recipe, layout)
-    return Resumed(state, changes)
+    if changes and on_data_change == "restart":
+        state = replace(restarted(state), epoch=saved.epoch)
+    elif data_changes or _is_regrouped(saved, state):
+        state = new_stretch(state)
+    elif not changes and _has_same_past(saved, state, matches):
+        return Resumed(state, changes)
+    return Resumed(in_new_era(state, saved), changes)
+
+
+def _is_regrouped(saved: State, state: State) -> bool:
+    """Whether the buckets' steps have other sizes now, for another reason than a stage that begins here."""
+    old = saved.pace
+    if old is not None and not old.has_same_buckets(state.known_pace):
+        return True
+    if saved.grouping == grouping_at(state, saved.step):
+        return False
+    return saved.grouping != grouping_at(state, max((saved.step or 0) - 1, 0))
+
+
+def _has_same_past(saved: State, state: State, matches: Matches) -> bool:
+    """Whether the settings that may change without a word would have given the steps that have passed."""
+    old = saved.pace
+    new = state.known_pace
+    if old is None or old.drop_last != new.drop_last:
+        return False
+    now = saved.step or 0
+    same_rows = all(saved.sources[then].skipped == state.sources[place].skipped for place, then in matches.items())
+    return same_rows and old.batch_sizes_before(now) == new.batch_sizes_before(now)
+
+
+def _with_saved_proportions(saved: State, recipe: Recipe, matches: Matches) -> tuple[SourceFacts, ...]:
+    """The same proportions may be rounded in another way, which could move a row to another step."""
+    olds = [saved.sources[matches[now]] for now in range(len(recipe.sources))]
+    old_shares = shares([source.weight for source in olds])
+    if old_shares is None or any(source.schedule for source in (*olds, *recipe.sources)):
+        return recipe.sources
+    total = sum(source.weight or 0 for source in recipe.sources)
+    pairs = zip(recipe.sources, old_shares, strict=True)
+    return tuple(replace(source, weight=share * total) for source, share in pairs)
+
+
+def _kept_stages(saved: State, recipe: Recipe, matches: Matches) -> tuple[AddedWeight, ...]:
+    """What `set_weights` has added. A weight that was edited since wins over it."""
+    if not saved.added:
+        return ()
+    edited = dict(reweighted_sources(saved, recipe, matches))
+    kept = {saved.keys[then] for now, then in matches.items() if now not in edited}
+    return tuple(stage for stage in saved.added if stage.source in kept)
 
 
 def _source_keys(saved: State, recipe: Recipe, matches: Matches) -> tuple[int, ...]:
@@ -58,14 +112,26 @@ def _source_keys(saved: State, recipe: Recipe, matches: Matches) -> tuple[int, .
 def _carry_lanes_over(saved: State, recipe: Recipe, keys: tuple[int, ...]) -> tuple[LaneState, ...]:
     """A lane goes on where it was if it has the same source, bucket and row count. Any other starts at 0."""
     known = {(lane.source, lane.bucket, lane.rows): lane for lane in saved.lanes}
+    old_sources = dict(zip(saved.keys, saved.sources, strict=True))
     lanes = []
     for lane in recipe.lanes:
-        identity = (keys[lane.source], lane.bucket, lane.rows)
+        source = recipe.sources[lane.source]
+        identity = (keys[lane.source], lane.bucket, lane.items)
         if identity in known:
-            lanes.append(_keep_pass(known[identity], saved.settings, recipe.settings))
+            kept = _keep_pass(known[identity], saved.settings, recipe.settings)
+            lanes.append(_with_repeats(kept, old_sources[kept.source], source))
         else:
-            lanes.append(LaneState(*identity, start=0, quota=0, count=0))
+            quota = 0 if source.repeats == 1 else source.epoch_items(lane.items)
+            lanes.append(LaneState(*identity, start=0, quota=quota, count=0))
     return tuple(lanes)
+
+
+def _with_repeats(lane: LaneState, old: SourceFacts, new: SourceFacts) -> LaneState:
+    """The epoch under way gains or loses what a whole one would."""
+    if old.repeats == new.repeats:
+        return lane
+    quota = lane.quota + new.epoch_items(lane.rows) - old.epoch_items(lane.rows)
+    return replace(lane, quota=max(quota, lane.count - lane.start))
 
 
 def _keep_pass(lane: LaneState, old: Settings, new: Settings) -> LaneState:

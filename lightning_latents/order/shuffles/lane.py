@@ -1,6 +1,7 @@
 """A lane's endless sequence: one shuffled pass after another."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,39 +16,68 @@ from lightning_latents.order.shuffles.permutation import permute
 
 
 class LaneOrder:
-    """Maps the items of one lane to indices among its rows. Item 7 of a lane of 5 rows is place 2 of pass 1."""
+    """Maps the items of one lane to indices among its rows or packs. Item 7 of a lane of 5 is place 2 of pass 1."""
 
     def __init__(self, lane: Lane, state: LaneState, settings: Settings) -> None:
         self._lane = lane
+        self._size = lane.items
         self._state = state
         self._settings = settings
         self._bucket_key = hash_text(lane.bucket)
         self._last_block_pass: tuple[int, BlockPass] | None = None
 
+    @property
+    def key(self) -> int:
+        return hash_int(self._settings.seed, self._state.source, self._bucket_key)
+
     def indices(self, items: Ints) -> Ints:
-        """The index among the lane's rows of each item."""
+        """The index of each item's row or pack."""
         indices = np.empty_like(items)
         for members, seed, shuffle in self._by_shuffle(items):
-            passes = items[members] // self._lane.rows
-            places = items[members] - passes * self._lane.rows
+            passes = items[members] // self._size
+            places = items[members] - passes * self._size
             if isinstance(shuffle, BlockShuffle):
                 for number, in_pass in groups(passes):
                     places[in_pass] = self._block_pass(seed, shuffle, number).indices(places[in_pass])
             elif shuffle and len(passes):
-                places = permute(places, self._lane.rows, self._pass_keys(seed, passes))
-            indices[members] = places
+                places = permute(places, self._size, self._pass_keys(seed, passes))
+            indices[members] = self._weighted(places, passes, seed)
         return indices
 
-    def substitute(self, item: int, key: int) -> int:
-        """A hashed index from the item's lane and, under the block shuffle, from its window."""
-        keys = hash_arrays(Stream.SUBSTITUTE, key, np.array([item]))
-        open_pass = self._state.open_pass
-        order = open_pass if open_pass and item < open_pass.end else self._settings
-        if not isinstance(order.shuffle, BlockShuffle):
-            return int(below(keys, self._lane.rows)[0])
-        number, place = divmod(item, self._lane.rows)
-        block_pass = self._block_pass(order.seed, order.shuffle, number)
-        return int(block_pass.neighbours(np.array([place]), keys)[0])
+    def pack_keys(self, items: Ints) -> Keys:
+        """What decides the companions in each of these packs. Without a shuffle, they are the same in every pass."""
+        keys = np.zeros(len(items), np.uint64)
+        for members, seed, shuffle in self._by_shuffle(items):
+            if shuffle:
+                passes = items[members] // self._size
+                keys[members] = hash_arrays(Stream.PACKS, seed, self._state.source, self._bucket_key, passes)
+        return keys
+
+    def substitutes(self, items: Ints, keys: Keys) -> Ints:
+        """For each item, the index of a hashed row from its lane and, under the block shuffle, from its window."""
+        indices = below(keys, self._size)
+        for members, seed, shuffle in self._by_shuffle(items):
+            passes, places = np.divmod(items[members], self._size)
+            found = indices[members]
+            if isinstance(shuffle, BlockShuffle):
+                for number, in_pass in groups(passes):
+                    block_pass = self._block_pass(seed, shuffle, number)
+                    found[in_pass] = block_pass.neighbours(places[in_pass], keys[members][in_pass])
+            indices[members] = self._weighted(found, passes, seed)
+        if self._lane.packing is None:
+            return indices
+        owners, rows = self._lane.packing.contents(indices, keys)
+        return rows[np.searchsorted(owners, np.arange(len(items)))].astype(np.int64)
+
+    def _weighted(self, slots: Ints, passes: Ints, seed: int) -> Ints:
+        """The rows at these slots of these passes. Without weights for rows, each row has its own."""
+        shares = self._lane.shares
+        if shares is None:
+            return slots
+        key = hash_int(Stream.SHARES, seed, self._state.source, self._bucket_key)
+        for number, in_pass in groups(passes):
+            slots[in_pass] = shares.indices(slots[in_pass], key, number)
+        return slots
 
     def _by_shuffle(self, items: Ints) -> Iterator[tuple[Ints | slice, int, BlockShuffle | bool]]:
         """Groups of items, each with its seed and shuffle. A pass that began before those changed keeps its own."""
@@ -71,6 +101,13 @@ class LaneOrder:
             return last[1]
         source_key = hash_int(Stream.PASS, seed, self._state.source, number)
         lane_key = hash_int(source_key, self._bucket_key)
-        block_pass = BlockPass(shuffle, self._lane.shard_ends, source_key, lane_key)
+        lane = self._lane
+        block_ends = lane.shard_ends
+        if lane.packing:  # its regions were cut from the blocks
+            shuffle = replace(shuffle, block_rows=None)
+            block_ends = lane.packing.region_ends
+        elif lane.shares:
+            block_ends = lane.shares.slots_before(lane.shard_ends)
+        block_pass = BlockPass(shuffle, block_ends, source_key, lane_key)
         self._last_block_pass = number, block_pass
         return block_pass

@@ -35,8 +35,4 @@ class Account:
 
     def used_up(self, next_start: State) -> "Account":
         """The data goes on at the start of the next epoch. Lightning has yet to end this one."""
-        assert self.plan is not None
-        # `limit_train_batches` can end an epoch with a short step, which the plan does not know of.
-        steps = -(-self.absorbed // self.plan.layout.accumulate)
-        data = replace(next_start, step=self.plan.state.step_after(steps))
-        return replace(self, data=data, plan=None).with_progress(stage="used_up")
+        return replace(self, data=next_start, plan=None).with_progress(stage="used_up")

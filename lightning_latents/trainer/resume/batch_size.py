@@ -27,7 +27,7 @@ class BatchSizeKeeper:
     def sizes(self, plan: TrainingPlan | None) -> BatchSizes | None:
         """What a checkpoint must hold. `plan` is that of the epoch under way, if it has rows left."""
         assigned = self._data.batch_size
-        if self._postponed or assigned is None or self._initial is None:
+        if self._postponed or not isinstance(assigned, int) or not isinstance(self._initial, int):
             return self._postponed
         sizes = BatchSizes(self._initial, assigned if plan is None else plan.layout.batch_size, assigned)
         return sizes if len(set(sizes)) > 1 else None

@@ -19,6 +19,7 @@ from lightning_latents.loading.place import TrainerPlace
 from lightning_latents.order.plans.training import TrainingPlan, plan_epoch
 from lightning_latents.order.saving.resume import resume
 from lightning_latents.order.saving.state import State
+from lightning_latents.order.steering.history import counted_from
 from lightning_latents.trainer.internals import FitLoop
 from lightning_latents.trainer.resume.account import Account
 from lightning_latents.trainer.resume.batch_size import BatchSizeKeeper
@@ -69,7 +70,7 @@ class Driver:
             if data:
                 progress = replace(progress, epoch=data.epoch, stage="within" if data.position else "before")
         if data and data.step is None:
-            data = replace(data, step=trainer.global_step)
+            data = counted_from(data, trainer.global_step)
         self._account = Account(progress, data)
         self._batch_size = BatchSizeKeeper(trainer.datamodule, progress.batch_sizes)
 
@@ -188,7 +189,7 @@ class Driver:
         if self._trainer.overfit_batches:
             epoch = 0
         state = plan_epoch(self._feed.lanes.recipe, self._feed.layout(), epoch).state
-        return replace(state, step=self._trainer.global_step)
+        return counted_from(state, self._trainer.global_step)
 
     def _load_data(self, is_checkpoint: bool) -> None:
         """Move the feed to the saved state, which checks that the data is still the same."""
@@ -276,7 +277,10 @@ class Driver:
             return account
         if self._trainer.overfit_batches:
             return account.used_up(self._fresh_state(0))
-        return account.used_up(account.plan.following().state)
+        plan = account.plan
+        # `limit_train_batches` can end an epoch with a short step, which counts as a whole one.
+        batches = account.absorbed + -account.absorbed % plan.layout.accumulate
+        return account.used_up(plan.leave(batches, plan.state.epoch + 1))
 
     def _strike_off_done_duties(self) -> None:
         """No hook follows the schedulers. But Lightning's counters show when they are done."""

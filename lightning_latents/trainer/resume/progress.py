@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from lightning_latents.config.values import one_of, whole
 from lightning_latents.errors import LatentsError
 from lightning_latents.order.saving.state import State
+from lightning_latents.order.saving.stored import dump_state, load_state
 
 # Lightning files a DataModule's state under its class name, so a subclass or a rename would lose it.
 KEY = "lightning_latents"
@@ -58,7 +59,7 @@ def write_checkpoint(checkpoint: dict[str, Any], data: State, progress: Progress
     }
     if progress.batch_sizes:
         loop["batch_sizes"] = list(progress.batch_sizes)
-    checkpoint[KEY] = {"data": data.to_dict(), "loop": loop}
+    checkpoint[KEY] = {"data": dump_state(data), "loop": loop}
 
 
 def read_checkpoint(checkpoint: Mapping[str, Any]) -> tuple[State, Progress] | None:
@@ -66,7 +67,7 @@ def read_checkpoint(checkpoint: Mapping[str, Any]) -> tuple[State, Progress] | N
     if KEY not in checkpoint:
         return None
     entry = checkpoint[KEY]
-    data = State.from_dict(entry.get("data") if isinstance(entry, Mapping) else None)
+    data = load_state(entry.get("data") if isinstance(entry, Mapping) else None)
     try:
         loop = entry["loop"]
         initial, current = loop["accumulate"]

@@ -1,0 +1,119 @@
+"""The rows that a training run's items stand for, once they are shuffled, unpacked, and rid of `skip_rows`."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from lightning_latents.arrays import Ints, Mask
+from lightning_latents.errors import LatentsError
+from lightning_latents.order.groups import groups
+from lightning_latents.order.hashing import Keys, Stream, below, hash_arrays
+from lightning_latents.order.plans.plan import Rows, unpacked
+from lightning_latents.order.recipe import Lane, Recipe
+from lightning_latents.order.saving.state import State
+from lightning_latents.order.shuffles.lane import LaneOrder
+from lightning_latents.order.steering.pace import budgeted_rows, named_rows
+
+_NEARBY_TRIES = 16
+
+
+class Contents:
+    """Maps items to rows, for all the stretches of one epoch."""
+
+    def __init__(self, recipe: Recipe, state: State) -> None:
+        self._recipe = recipe
+        self._orders = [LaneOrder(*pair, state.settings) for pair in zip(recipe.lanes, state.lanes, strict=True)]
+        self._is_packed = recipe.lanes[0].packing is not None
+        self._has_skips = any(len(lane.skipped) for lane in recipe.lanes)
+
+    def rows(self, lanes: Ints, items: Ints) -> Rows:
+        indices = np.empty_like(items)
+        for number, members in groups(lanes):
+            indices[members] = self._orders[number].indices(items[members])
+        rows = Rows(lanes, items, indices)
+        if self._is_packed:
+            rows = unpacked(self._recipe, rows, self._pass_keys(lanes, items))
+        return self._without_skipped(rows) if self._has_skips else rows
+
+    def substitute(self, lane: int, item: int, key: int) -> int:
+        items = np.array([item])
+        return int(self._substitutes(lane, items, hash_arrays(Stream.SUBSTITUTE, key, items))[0])
+
+    def _pass_keys(self, lanes: Ints, items: Ints) -> Keys:
+        keys = np.empty(len(items), np.uint64)
+        for number, members in groups(lanes):
+            keys[members] = self._orders[number].pack_keys(items[members])
+        return keys
+
+    def _without_skipped(self, rows: Rows) -> Rows:
+        """A skipped row gets a substitute. In a pack it is left out, since another might not fit, unless all are."""
+        is_skipped = np.empty(len(rows.lanes), bool)
+        for number, members in groups(rows.lanes):
+            is_skipped[members] = _is_skipped(self._recipe.lanes[number], rows.indices[members])
+        if rows.packs is not None:
+            is_first = np.diff(rows.packs, prepend=-1) > 0
+            is_emptied = np.bincount(rows.packs, ~is_skipped) == 0
+            kept = np.flatnonzero(~is_skipped | (is_first & is_emptied[rows.packs]))
+            rows = rows[kept]
+            is_skipped = is_skipped[kept]
+
+        lanes = rows.lanes.copy()
+        indices = rows.indices.copy()
+        places = np.flatnonzero(is_skipped)
+        for number, members in groups(rows.lanes[places]):
+            own = places[members]
+            stand_in = self._stand_in(number)
+            keys = hash_arrays(Stream.SKIPPED, self._orders[number].key, rows.items[own])
+            lanes[own] = stand_in
+            indices[own] = self._substitutes(stand_in, rows.items[own], keys)
+        return replace(rows, lanes=lanes, indices=indices)
+
+    def _substitutes(self, number: int, items: Ints, keys: Keys) -> Ints:
+        """Hashed rows that are not skipped. Drawing until one fits keeps them the same when more rows are skipped."""
+        lane = self._recipe.lanes[number]
+        order = self._orders[number]
+        indices = order.substitutes(items, keys)
+        pending = np.flatnonzero(_is_skipped(lane, indices))
+        for attempt in range(_NEARBY_TRIES):
+            if not pending.size:
+                return indices
+            indices[pending] = order.substitutes(items[pending], hash_arrays(keys[pending], attempt))
+            pending = pending[_is_skipped(lane, indices[pending])]
+        among_kept = below(keys[pending], lane.rows - len(lane.skipped))
+        kept_before = lane.skipped - np.arange(len(lane.skipped))
+        indices[pending] = among_kept + np.searchsorted(kept_before, among_kept, side="right")
+        return indices
+
+    def _stand_in(self, number: int) -> int:
+        """The lane that a lane's substitutes come from: itself, unless all its rows are skipped.
+
+        Then it is one of the same bucket. If that is all skipped too, its steps go to the bucket with the largest size,
+        whose rows are the likeliest to fit.
+        """
+        recipe = self._recipe
+        own = recipe.lanes[number]
+        if len(own.skipped) < own.rows:
+            return number
+        sizes = budgeted_rows(recipe) | named_rows(recipe)
+
+        def fitness(place: int) -> tuple[bool, float, int, str, str]:
+            lane = recipe.lanes[place]
+            fingerprint = recipe.sources[lane.source].fingerprint  # breaks ties however the sources are listed
+            return lane.bucket == own.bucket, sizes.get(lane.bucket, np.inf), lane.rows, lane.bucket, fingerprint
+
+        candidates = [
+            place
+            for place, lane in enumerate(recipe.lanes)
+            if len(lane.skipped) < lane.rows and (lane.source == own.source or recipe.sources[lane.source].weight != 0)
+        ]
+        if not candidates:
+            name = recipe.sources[own.source].name
+            raise LatentsError(f"skip_rows names every row of source {name!r}, so none is left to stand in for them.")
+        return max(candidates, key=fitness)
+
+
+def _is_skipped(lane: Lane, indices: Ints) -> Mask:
+    if not len(lane.skipped):
+        return np.zeros(len(indices), bool)
+    places = np.searchsorted(lane.skipped, indices)
+    return np.asarray(lane.skipped.take(places, mode="clip") == indices)

@@ -1,0 +1,1 @@
+"""What changes in the course of a run: weights, batch sizes and skips, and the history of such changes."""

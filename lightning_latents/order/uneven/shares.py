@@ -1,0 +1,44 @@
+"""A pass in which each row comes in proportion to its weight."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+
+from lightning_latents.arrays import Ints
+from lightning_latents.order.shuffles.interleave import scaled_divmod
+
+# Multiples of the golden ratio spread most evenly, so a row that one pass has rounded down soon gets its turn.
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+class RunningSum(Protocol):
+    """Rising whole numbers, one for each row of a lane. A NumPy array is one."""
+
+    def take(self, indices: Ints, /) -> Ints: ...
+
+    def searchsorted(self, values: Ints, /, side: Literal["right"]) -> Ints: ...
+
+
+@dataclass(frozen=True)
+class RowShares:
+    """Lays `slots` evenly spaced points over the rows' weights, end to end. A row comes once for each point in it.
+
+    Weights 1, 0 and 3 with 8 slots give the rows 0, 0, 2, 2, 2, 2, 2, 2. Where a share is not whole, an offset that
+    changes with the pass decides which way it is rounded.
+    """
+
+    sums: RunningSum  # of whole-number weights, up to and including each row
+    rows: int
+    total: int  # below 2**52
+    slots: int
+
+    def indices(self, slots: Ints, key: int, pass_number: int) -> Ints:
+        offset = (key + pass_number * _GOLDEN) % 2**64 * self.total >> 64
+        points, _ = scaled_divmod(slots, self.total, offset, self.slots)
+        return self.sums.searchsorted(points, side="right")
+
+    def slots_before(self, indices: Ints) -> Ints:
+        """How many slots the rows before each of these indices have, to within one."""
+        sums = np.where(indices > 0, self.sums.take(np.maximum(indices - 1, 0)), 0)
+        return np.array([weight * self.slots // self.total for weight in sums.tolist()], np.int64)
