@@ -17,6 +17,7 @@ nav:
       - steering.md
       - launchers.md
       - other-trainers.md
+      - uneven.md
       - recipes.md
       - writing.md
       - remote.md

@@ -10,8 +10,8 @@ from lightning_latents.config.fields import field_name
 from lightning_latents.config.schedule import by_step
 from lightning_latents.config.uneven import as_bucket_by, as_pack
 from lightning_latents.config.values import flag, is_list, number, one_of, settle, whole
-from lightning_latents.dataset.arrangement import Arrangement
 from lightning_latents.dataset.fields.schema import METADATA_FIELDS
+from lightning_latents.dataset.lanes.arrangement import Arrangement
 from lightning_latents.errors import LatentsError
 from lightning_latents.order.saving.resume import OnDataChange
 

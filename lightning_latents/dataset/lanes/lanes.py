@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from lightning_latents.arrays import Ints
-from lightning_latents.dataset.arrangement import Arrangement
 from lightning_latents.dataset.batch.chunk import Chunk
 from lightning_latents.dataset.batch.stored_part import StoredPart
-from lightning_latents.dataset.buckets import SourceBuckets, find_buckets, holds_sizes
 from lightning_latents.dataset.dataset import LatentDataset, file_sets, opened_sources, release_maps, warn_once
 from lightning_latents.dataset.digests import digest_texts
 from lightning_latents.dataset.fields.reader import SourceReader
 from lightning_latents.dataset.fields.schema import stack_within_buckets
+from lightning_latents.dataset.lanes.arrangement import Arrangement
+from lightning_latents.dataset.lanes.buckets import SourceBuckets, find_buckets, holds_sizes
 from lightning_latents.dataset.split.leaks import TodaysSource, refuse_leaks
 from lightning_latents.formats.base import spread
 from lightning_latents.order.groups import groups
