@@ -13,14 +13,16 @@ from lightning_latents.config.values import one_of, whole
 from lightning_latents.dataset.dataset import LatentDataset
 from lightning_latents.errors import LatentsError, warn
 from lightning_latents.loading.assignments import Step, is_same, warn_of_assignment
-from lightning_latents.loading.batching import Batching
 from lightning_latents.loading.distributed.ranks import find_rank, given_ranks
-from lightning_latents.loading.feed import EvaluationFeed, Feed, TrainingFeed
+from lightning_latents.loading.feeds.base import Feed
+from lightning_latents.loading.feeds.batching import Batching
+from lightning_latents.loading.feeds.evaluation import EvaluationFeed
+from lightning_latents.loading.feeds.place import Placement
+from lightning_latents.loading.feeds.training import TrainingFeed
 from lightning_latents.loading.frameworks.internals import is_iterated_by_trainer
 from lightning_latents.loading.frameworks.live_count import LiveCount
 from lightning_latents.loading.frameworks.samplers import RankBatchSampler, RankSampler
 from lightning_latents.loading.options import Options
-from lightning_latents.loading.place import Placement
 
 _FEEDS_METHODS = ("state_dict", "load_state_dict", "set_epoch", "set_weights", "check_ranks", "close")
 

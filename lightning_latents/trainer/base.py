@@ -11,14 +11,16 @@ from lightning_latents.config import BlockShuffle, Buckets, Pack, Sources
 from lightning_latents.config.values import whole
 from lightning_latents.errors import LatentsError, warn
 from lightning_latents.loading.assignments import Step
-from lightning_latents.loading.batching import Batching
 from lightning_latents.loading.distributed.agreement import agree_patiently
 from lightning_latents.loading.distributed.ranks import given_ranks
-from lightning_latents.loading.feed import EvaluationFeed, Feed, TrainingFeed
+from lightning_latents.loading.feeds.base import Feed
+from lightning_latents.loading.feeds.batching import Batching
+from lightning_latents.loading.feeds.evaluation import EvaluationFeed
+from lightning_latents.loading.feeds.place import Placement
+from lightning_latents.loading.feeds.training import TrainingFeed
 from lightning_latents.loading.frameworks.samplers import RankSampler, UnshuffledRankSampler
 from lightning_latents.loading.loader import LatentLoader, feed_of, loader_of, set_placement
 from lightning_latents.loading.options import Options
-from lightning_latents.loading.place import Placement
 from lightning_latents.order.plans.checks import largest_global_batch
 from lightning_latents.order.saving.state import State
 from lightning_latents.order.saving.stored import load_state

@@ -12,7 +12,7 @@ from lightning_latents import LatentDataModule
 from tests.support.data import numbered
 from tests.trainer.judge import Judge, SaveAlways, fit
 
-ACCOUNTING = ("trainer/resume/", "trainer/internals.py", "loading/feed.py", "loading/place.py", "order/cursor.py")
+ACCOUNTING = ("trainer/resume/", "trainer/internals.py", "loading/feeds/", "order/cursor.py")
 
 
 class Interrupter:
@@ -112,7 +112,7 @@ def check_interrupts(tmp_path, files, places, manual=None, resume_in=None):
             failures.append(census.lines[visit])
     assert not failures
     # Python ignores an exception in a generator that is being thrown away, and the run then goes on.
-    assert all(name.endswith("feed.py") for name, _ in unnoticed)
+    assert all(name.endswith("feeds/training.py") for name, _ in unnoticed)
 
 
 @pytest.mark.parametrize("manual", [None, "raw"])

@@ -10,9 +10,9 @@ from lightning_latents.cli.trace.ranks import count_ranks
 from lightning_latents.config.values import whole
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.errors import LatentsError
-from lightning_latents.loading.batching import Batching
+from lightning_latents.loading.feeds.batching import Batching
+from lightning_latents.loading.feeds.place import Placement
 from lightning_latents.loading.loader import default_options
-from lightning_latents.loading.place import Placement
 from lightning_latents.order.recipe import Layout, Settings
 from lightning_latents.order.saving.resume import OnDataChange
 from lightning_latents.order.saving.state import State

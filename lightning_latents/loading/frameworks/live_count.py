@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from lightning_latents.loading.feed import Feed
+from lightning_latents.loading.feeds.base import Feed
 
 _CONVERSIONS = ("index", "int", "float", "bool", "hash", "repr", "format", "round", "neg", "pos", "abs")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")

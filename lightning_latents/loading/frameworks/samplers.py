@@ -8,7 +8,7 @@ from torch.utils.data import DistributedSampler, SequentialSampler
 
 from lightning_latents.errors import LatentsError
 from lightning_latents.loading.assignments import is_same, warn_of_assignment
-from lightning_latents.loading.feed import Feed
+from lightning_latents.loading.feeds.base import Feed
 from lightning_latents.order.plans.plan import Draws, Plan
 
 _BATCHES_AT_ONCE = 64

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_latents.dataset.dataset import LatentDataset, _with_selections, opened_sources
-from lightning_latents.loading.batching import Batching
-from lightning_latents.loading.feed import EvaluationFeed
+from lightning_latents.loading.feeds.batching import Batching
+from lightning_latents.loading.feeds.evaluation import EvaluationFeed
+from lightning_latents.loading.feeds.place import Placement
 from lightning_latents.loading.loader import LatentLoader, feed_of
-from lightning_latents.loading.place import Placement
 from lightning_latents.order.selection import Run
 
 

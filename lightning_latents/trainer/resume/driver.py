@@ -12,10 +12,10 @@ from typing import Any
 
 from lightning_latents.errors import warn
 from lightning_latents.loading.distributed.agreement import agreement
-from lightning_latents.loading.feed import TrainingFeed
+from lightning_latents.loading.feeds.place import TrainerPlace
+from lightning_latents.loading.feeds.training import TrainingFeed
 from lightning_latents.loading.loader import LatentLoader
 from lightning_latents.loading.log import logger
-from lightning_latents.loading.place import TrainerPlace
 from lightning_latents.order.plans.training import TrainingPlan, plan_epoch
 from lightning_latents.order.saving.resume import resume
 from lightning_latents.order.saving.state import State

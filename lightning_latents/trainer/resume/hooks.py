@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from lightning_latents.errors import warn
 from lightning_latents.loading.distributed.agreement import agreement
-from lightning_latents.loading.feed import TrainingFeed
+from lightning_latents.loading.feeds.training import TrainingFeed
 from lightning_latents.loading.loader import LatentLoader, feed_of
 from lightning_latents.order.saving.state import State
 from lightning_latents.trainer.internals import FitLoop

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from lightning_latents.errors import warn
-from lightning_latents.loading.batching import Batching
 from lightning_latents.loading.distributed.ranks import find_rank
+from lightning_latents.loading.feeds.batching import Batching
 from lightning_latents.order.cursor import Cursor
 from lightning_latents.order.recipe import Layout
 from lightning_latents.order.saving.state import State
