@@ -1,18 +1,20 @@
 """Checkpoints stand for an order, so these results may never change. A new format version gets a file of its own."""
 
 import json
+import random
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from lightning_latents import BlockShuffle
-from lightning_latents.order.hashing import hash_int, hash_text
+from lightning_latents.order.hashing import digest, hash_int, hash_text
 from lightning_latents.order.plans.evaluation import EvaluationPlan
 from lightning_latents.order.recipe import Layout
 from lightning_latents.order.selection import AllRows, Share
 from lightning_latents.order.shuffles.permutation import permute
 from tests.order.simulate import batches_of, recipe, run
+from tests.order.uneven import CLUSTERS, layout_on, random_data, skipping, steered
 
 LAYOUT = Layout(2, 0, 2, drop_last=False)
 RECIPES = {
@@ -70,3 +72,24 @@ def test_the_order_after_a_change_is_pinned(golden):
     steps = run(CHANGED, LAYOUT, 2, golden["runs"]["mixture"]["state"], "continue")
     assert written(steps) == golden["changed"]["steps"]
     assert written(run(CHANGED, LAYOUT, state=golden["changed"]["state"])) == golden["changed"]["steps"][1:]
+
+
+def run_of_version_2(seed):
+    """A digest of every rank's rows and seeds in a random run with the features of version 2, and a state of it."""
+    rng = random.Random(seed)
+    data = random_data(rng)
+    data, stages = steered(rng, skipping(data, 7) if seed % 3 == 0 else data, 1)
+    layout = layout_on(rng.choice(CLUSTERS), rng.random() < 0.5, stages)
+    return data, layout, run(data, layout, epochs=4)
+
+
+def digest_of(steps):
+    return digest([line.encode() for line in written(steps)])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_uneven_and_steered_orders_are_pinned_and_a_stored_state_resumes_in_them(seed):
+    pinned = json.loads(Path(__file__).with_name("golden_v2.json").read_text())[seed]
+    data, layout, steps = run_of_version_2(seed)
+    assert digest_of(steps) == pinned["steps"]
+    assert digest_of(run(data, layout, 4, pinned["state"])) == pinned["steps after the state"]

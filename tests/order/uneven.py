@@ -7,6 +7,7 @@ from fractions import Fraction
 import numpy as np
 
 from lightning_latents import BlockShuffle, Buckets, Schedule
+from lightning_latents.order.hashing import below, hash_arrays
 from lightning_latents.order.recipe import Layout
 from lightning_latents.order.saving.records import SkippedRows
 from lightning_latents.order.steering.weights import weight_schedule
@@ -18,7 +19,7 @@ CAPACITY = 16
 
 
 def lengths_of(lane):
-    return np.random.default_rng([lane.rows, lane.source]).integers(0, CAPACITY + 1, lane.rows)
+    return below(hash_arrays(lane.rows, lane.source, np.arange(lane.rows)), CAPACITY + 1)
 
 
 def with_lanes(data, change):
