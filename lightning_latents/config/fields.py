@@ -30,23 +30,35 @@ class Pad:
     The batch also gets `<field>_mask`, which is true where the data is real.
 
     Args:
-        length: The length to pad to, or "longest" for that of the batch's longest row.
+        length: The length to pad to, "longest" for that of the batch's longest row, or "bucket" for the upper bound of
+            its range in `Buckets(edges=)`.
         axis: The axis of a row to pad, counted without the batch's. It may be negative.
         side: Whether the padding comes after the data ("right") or before it ("left").
         value: The number that fills the padding.
         truncate: Keep only the start of a row that is too long. Without this, such a row is an error.
+        multiple: Round "longest" up to a multiple of this.
+        mask: Another name for the mask, such as "attention_mask", or false for no mask.
     """
 
-    length: int | Literal["longest"]
+    length: int | Literal["longest", "bucket"]
     _: KW_ONLY
     axis: int = 0
     side: Literal["right", "left"] = "right"
     value: int | float = 0
     truncate: bool = False
+    multiple: int = 1
+    mask: bool | str = True
 
     def __post_init__(self) -> None:
-        if self.length != "longest":
-            settle(self, length=whole("pad length (unless 'longest')", self.length))
+        if self.length not in ("longest", "bucket"):
+            settle(self, length=whole("pad length (unless 'longest' or 'bucket')", self.length))
+        settle(self, multiple=whole("pad multiple", self.multiple))
+        if self.multiple > 1 and self.length != "longest":
+            raise LatentsError(
+                f'Pad(multiple={self.multiple}) rounds up "longest", but the length is {self.length!r}. Remove one.'
+            )
+        if not isinstance(self.mask, bool | str) or self.mask == "":
+            raise LatentsError(f"Pad(mask=) must be a name, true or false, not {self.mask!r}.")
         if not isinstance(self.value, Real):
             raise LatentsError(f"The pad value must be a number, not {self.value!r}.")
         one_of("pad side", self.side, ["right", "left"])
@@ -107,7 +119,7 @@ class Field:
         shape: Reshape each row. One dimension may be -1. A string names the field that holds each row's shape.
         cast: Convert the values to this dtype.
         crop: Read only a drawn part of each row: a length, or a `Crop`.
-        pad: Pad the rows into one tensor: "longest", a length, or a `Pad`.
+        pad: Pad the rows into one tensor: "longest", "bucket", a length, or a `Pad`.
         uneven: Give a list of tensors, since rows differ in shape. It is needed only if the few rows that are sampled
             at opening happen to agree.
         default: The number or text that fills the field where a source or a row lacks it. The batch also gets the bool
@@ -123,7 +135,7 @@ class Field:
     shape: Sequence[int] | str | None = None
     cast: str | None = None
     crop: Crop | int | None = None
-    pad: Pad | int | Literal["longest"] | None = None
+    pad: Pad | int | Literal["longest", "bucket"] | None = None
     uneven: bool = False
     default: bool | int | float | str | None = None
 

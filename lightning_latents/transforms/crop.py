@@ -1,11 +1,13 @@
 """`RandomCrop`: a window along one axis, inside the real part of a padded row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 
+from lightning_latents.config import Pad
 from lightning_latents.config.values import flag, one_of, whole
+from lightning_latents.dataset.batch.padding import mask_name
 from lightning_latents.transforms.base import Batch, Rows, Transform, apply, movable, viewed_as
 from lightning_latents.transforms.noise import keyed_bits
 
@@ -18,7 +20,7 @@ class RandomCrop(Transform):
         length: The window's length.
         axis: The axis of a row to crop.
         mask: The field that is true where a row is real. The window stays there, and the mask is cropped too. True
-            takes `<field>_mask` if the batch has it. Give false if the padding is along another axis.
+            takes that of the field's `Pad`, or `<field>_mask`. Give false if the padding is along another axis.
         in_eval: What evaluation gets: the window at the "center" or the "start", or the "whole" row.
         stack: Turn a list of rows into one tensor. Give false if they still differ along another axis.
         stream: The name that the draw is keyed on, beside the axis; by default the first field's.
@@ -43,11 +45,13 @@ class RandomCrop(Transform):
         self.stack = flag("stack", stack)
         self.stream = self.fields[0] if stream is None else str(stream)
 
-    def __call__(self, batch: Batch, *, training: bool = True) -> dict[str, Any]:
+    def __call__(
+        self, batch: Batch, *, training: bool = True, _pads: Mapping[str, Pad] | None = None
+    ) -> dict[str, Any]:
         columns = {name: self._rows(batch, name) for name in self.fields}
         if not training and self.in_eval == "whole":
             return dict(batch)
-        masks = self._mask_names(batch)
+        masks = self._mask_names(batch, _pads or {})
         columns |= {name: self._rows(batch, name) for name in masks}
         axes = dict.fromkeys(self.fields, self.axis) | dict.fromkeys(masks, -1)
         self._check_lengths(columns, axes, bool(masks))
@@ -71,11 +75,12 @@ class RandomCrop(Transform):
         cropped = {name: self._crop(name, rows, axes[name], starts) for name, rows in columns.items()}
         return {**batch, **cropped}
 
-    def _mask_names(self, batch: Batch) -> list[str]:
+    def _mask_names(self, batch: Batch, pads: Mapping[str, Pad]) -> list[str]:
         """The masks to crop with the fields. The first one says where a row is real."""
         names = [self.mask] if isinstance(self.mask, str) else []
         if self.mask:
-            names += [f"{name}_mask" for name in self.fields if f"{name}_mask" in batch]
+            own_masks = (mask_name(name, pads.get(name)) for name in self.fields)
+            names += [mask for mask in own_masks if mask and mask in batch]
         return list(dict.fromkeys(names))
 
     def _check_lengths(self, columns: dict[str, Rows], axes: dict[str, int], padded: bool) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from lightning_latents.config import Pad
+from lightning_latents.dataset.batch.padding import is_elastic, mask_name, padded_length
 from lightning_latents.errors import LatentsError
 from lightning_latents.transforms.base import Batch, movable, viewed_as
 
@@ -27,7 +28,7 @@ class MaskedFields:
     @property
     def pad(self) -> Pad | None:
         """The padding that made the mask, unless the mask is stored."""
-        return self.pads.get(self.mask.removesuffix("_mask"))
+        return next((pad for name, pad in self.pads.items() if mask_name(name, pad) == self.mask), None)
 
     def null_lengths(self, nulls: Tensors) -> dict[str, int]:
         """The length of each null that has the padded axis. The others are the same at every place."""
@@ -35,11 +36,12 @@ class MaskedFields:
 
 
 def find_masks(batch: Batch, dropped: Tensors, pads: Mapping[str, Pad]) -> list[MaskedFields]:
-    """A field's mask is `<field>_mask`, or else the one mask that is dropped with it, such as `attention_mask`."""
-    dropped_masks = [name for name, values in dropped.items() if _is_mask(name, values)]
+    """A field's mask is that of its `Pad`, or `<field>_mask`, or else the one mask that is dropped with it."""
+    own_masks = {mask_name(name, pad) for name, pad in pads.items()}
+    dropped_masks = [name for name, values in dropped.items() if name in own_masks or _is_mask(name, values)]
     axes_by_mask: dict[str, dict[str, int]] = {mask: {} for mask in dropped_masks}
     for name, values in dropped.items():
-        mask = f"{name}_mask"
+        mask = mask_name(name, pads.get(name)) or ""
         if mask not in batch and len(dropped_masks) == 1:
             mask = dropped_masks[0]
         if name in dropped_masks or not _is_vector(batch.get(mask)):
@@ -79,12 +81,11 @@ def pad_nulls(
     length = mask.shape[-1]
     lengths = group.null_lengths(nulls)
     longest_null = max(lengths.values(), default=1)
-    is_elastic = group.pad is not None and group.pad.length == "longest"
 
     if mask_null is not None and mask_null.dim():
         is_needed = any(own != length for own in (mask_null.numel(), *lengths.values()))
     else:
-        is_needed = longest_null > 1 and (longest_null != length or is_elastic)
+        is_needed = longest_null > 1 and (longest_null != length or is_elastic(group.pad))
     if not is_needed:
         return {}, {}
 
@@ -131,11 +132,10 @@ class _Padding:
 
     def _make_room(self) -> None:
         pad = self._group.pad
-        if pad and pad.length == "longest":
-            self._length = self._count
-        elif pad and pad.truncate:
-            self._kept = self._length
-        else:
+        if pad and is_elastic(pad):
+            self._length = max(padded_length(pad, self._count), self._length)
+        self._kept = min(self._count, self._length)
+        if self._kept < self._count and not (pad and pad.truncate):
             names = ", ".join(map(repr, self._group.axes)) or repr(self._group.mask)
             raise LatentsError(
                 f"DropCondition: the null of {names} has {self._count} real places, but the rows have only "

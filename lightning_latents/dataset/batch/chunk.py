@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lightning_latents.arrays import Bytes, Ints
-from lightning_latents.dataset.batch.padding import pad_cells
+from lightning_latents.dataset.batch.padding import is_elastic, pad_cells
 from lightning_latents.dataset.batch.tensors import as_tensor, convert_cells, shape_of, to_tensors, torch_dtype
 from lightning_latents.dataset.batch.texts import Texts
 from lightning_latents.dataset.fields.field import Values, ValueType, merge_values
@@ -141,7 +141,7 @@ class Chunk:
             self._check_shapes(name, start, stop, shape, f"in the same bucket {self.describe(start)} has")
             return {name: _Stack(values, shape, output).take(0, stop - start, allocate)}
         dtype, batch_dtype = _torch_dtypes(output)
-        if output.pad and (pad_longest or output.pad.length != "longest"):
+        if output.pad and (pad_longest or not is_elastic(output.pad)):
             return pad_cells(name, values, dtype, batch_dtype, output.pad, lambda place: self.describe(start + place))
         return {name: to_tensors(convert_cells(values, dtype, batch_dtype), batch_dtype)}
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
@@ -19,6 +20,35 @@ from lightning_latents.storage.memory.spans import Spans
 _LARGE_STEP_BYTES = 256
 
 Describe = Callable[[int], str]  # names the row at a place in the batch
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class BucketPad(Pad):
+    """`Pad("bucket")`, once the ranges are known."""
+
+    bounds: tuple[float, ...]
+
+
+def is_elastic(pad: Pad | None) -> bool:
+    """Whether the padded length depends on the batch."""
+    return pad is not None and isinstance(pad.length, str)
+
+
+def mask_name(name: str, pad: Pad | None) -> str | None:
+    """What the mask of a field is called. That of a field with no `Pad` may be stored under this name."""
+    if pad is None or pad.mask is True:
+        return f"{name}_mask"
+    return pad.mask or None
+
+
+def padded_length(pad: Pad, longest: int) -> int:
+    """The length of a batch whose longest row has this one. Where that row does not fit, it is the greatest allowed."""
+    if isinstance(pad.length, int):
+        return pad.length
+    if isinstance(pad, BucketPad):
+        bound = next((bound for bound in pad.bounds if bound >= longest), pad.bounds[-1])
+        return longest if bound == math.inf else max(int(bound), 0)
+    return longest + -longest % pad.multiple
 
 
 def pad_rows(name: str, rows: Sequence[torch.Tensor], pad: Pad, describe: Describe) -> dict[str, torch.Tensor]:
@@ -38,12 +68,13 @@ def pad_cells(
     shape, axis = _common_shape(name, cells.shapes, pad, describe)
     lengths = cells.shapes[:, axis]
     longest = int(lengths.max())
-    length = longest if pad.length == "longest" else pad.length
+    length = padded_length(pad, longest)
     shape[axis] = length
     if longest > length and not pad.truncate:
+        way_out = f"Give Buckets a last edge of at least {longest}" if pad.length == "bucket" else "Pad to more"
         raise LatentsError(
             f"Field {name!r} of {describe(int(lengths.argmax()))} has length {longest}, over the padded length "
-            f"{length}. Pad to more, or set Pad({length}, truncate=True)."
+            f"{length}. {way_out}, or set Pad({pad.length!r}, truncate=True)."
         )
     kept = np.minimum(lengths, length)
     is_left = pad.side == "left"
@@ -64,7 +95,8 @@ def pad_cells(
         padded = as_tensor(gathered, dtype, padded.shape).to(cast)
         filling = pad_value(name, pad, cast).repeat(step_elements)
         _fill(padded, (len(kept), runs, length), ~mask[:, None, :], filling)
-    return {name: padded, f"{name}_mask": torch.from_numpy(mask)}
+    name_of_mask = mask_name(name, pad)
+    return {name: padded, name_of_mask: torch.from_numpy(mask)} if name_of_mask else {name: padded}
 
 
 def pad_value(name: str, pad: Pad, dtype: torch.dtype) -> torch.Tensor:

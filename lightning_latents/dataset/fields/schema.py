@@ -8,7 +8,7 @@ import torch
 
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Pad
-from lightning_latents.dataset.batch.padding import pad_value
+from lightning_latents.dataset.batch.padding import mask_name, pad_value
 from lightning_latents.dataset.batch.tensors import shape_of, torch_dtype
 from lightning_latents.dataset.fields.field import ValueType, merge_types
 from lightning_latents.dataset.fields.reader import SourceReader, in_runs
@@ -49,10 +49,12 @@ def schema_of(name: str, output: ValueType) -> dict[str, FieldSchema]:
         return {name: tokens, "segment_ids": tokens, **others}
     if output.pad is None or output.shape is None:
         return {name: FieldSchema(dtype, output.shape)}
-    length = None if output.pad.length == "longest" else output.pad.length
+    length = None if isinstance(output.pad.length, str) else output.pad.length
     shape = list(output.shape)
     shape[output.pad.axis] = length
-    return {name: FieldSchema(dtype, tuple(shape)), f"{name}_mask": FieldSchema(torch.bool, (length,))}
+    padded = {name: FieldSchema(dtype, tuple(shape))}
+    mask = mask_name(name, output.pad)
+    return padded | {mask: FieldSchema(torch.bool, (length,))} if mask else padded
 
 
 def settle_outputs(readers: Sequence[SourceReader]) -> dict[str, ValueType]:
@@ -70,9 +72,7 @@ def settle_outputs(readers: Sequence[SourceReader]) -> dict[str, ValueType]:
                 "fill in what one lacks with Field(default=)."
             )
     outputs = {name: settle_output(name, readers) for name in first.types}
-    for name, output in outputs.items():
-        if output.pad and f"{name}_mask" in outputs:
-            raise LatentsError(f"Padding {name!r} adds {name + '_mask'!r}, which is already a field. Rename one.")
+    _check_mask_names(outputs)
     if has_documents:
         outputs["position_ids"] = replace(outputs["position_ids"], marks_documents=True)
     return outputs
@@ -132,6 +132,20 @@ def settle_output(name: str, readers: Sequence[SourceReader]) -> ValueType:
         declared_uneven=declared_uneven,
         row_bytes=max(map(math.prod, shapes)) * ITEM_SIZES[merged.dtype],
     )
+
+
+def _check_mask_names(outputs: Mapping[str, ValueType]) -> None:
+    taken = {*outputs, *METADATA_FIELDS}
+    for name, output in outputs.items():
+        mask = mask_name(name, output.pad)
+        if output.pad is None or mask is None:
+            continue
+        if mask in taken:
+            raise LatentsError(
+                f"Padding {name!r} adds {mask!r}, which is already a field. Rename one, or add no mask with "
+                "Pad(mask=False)."
+            )
+        taken.add(mask)
 
 
 def _size_of_first_row(reader: SourceReader, name: str) -> int:

@@ -29,7 +29,7 @@ class BatchFunctions:
 
     def __init__(self, functions: Sequence[Function], training: bool, outputs: Mapping[str, ValueType]) -> None:
         self._training = training
-        # `DropCondition` pads a short null as its field is padded.
+        # `DropCondition` pads a short null as its field is padded, and `RandomCrop` finds a field's mask.
         pads = {name: output.pad for name, output in outputs.items() if output.pad}
         offered = {"training": training, "_pads": pads}
         self._calls: list[tuple[Function, dict[str, object]]] = []

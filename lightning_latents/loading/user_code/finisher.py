@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lightning_latents.dataset.batch.chunk import Batch
+from lightning_latents.dataset.batch.padding import is_elastic
 from lightning_latents.dataset.batch.segments import with_segments
 from lightning_latents.dataset.fields.schema import METADATA_FIELDS
 from lightning_latents.dataset.own import collate_items
@@ -48,7 +49,7 @@ class Finisher:
         self.runs_user_code = self.works_on_rows or bool(options.batch_transforms)
 
         outputs = self._lanes.outputs
-        self._pads = {name: out.pad for name, out in outputs.items() if out.pad and out.pad.length == "longest"}
+        self._pads = {name: out.pad for name, out in outputs.items() if out.pad and is_elastic(out.pad)}
         self._added_fields = options.added_fields(locator.training)
         adds_fields = bool(self._added_fields) or self._wants_seeds
         self._has_documents = any(output.marks_documents for output in outputs.values())
