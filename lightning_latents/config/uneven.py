@@ -10,6 +10,8 @@ from lightning_latents.config.fields import field_names
 from lightning_latents.config.values import as_config, build, flag, is_list, settle, short_repr, whole
 from lightning_latents.errors import LatentsError
 
+BY_SOURCE = "_source"
+
 
 @dataclass(frozen=True)
 class Buckets:
@@ -20,9 +22,10 @@ class Buckets:
     for a whole step if you gave `global_batch_size`. That size is also the default, and the most that a budget gives.
 
     Args:
-        by: A field, whose shape or single value names the bucket; "_source"; or a list of these.
-        edges: Group into ranges, by a field's length or by its single value. Give the upper bounds, or a number of
-            ranges of equal total length, which are chosen once and kept in the state.
+        by: A field, whose shape or single value names the bucket; "_source"; or a list of these, which gives
+            names such as "photos/4x32x32".
+        edges: Group into ranges, by the length or the single value of the last field in `by`. Give the upper bounds, or
+            a number of ranges of equal total length, which are chosen once and kept in the state.
         axis: The axis of a row whose length `edges` goes by.
         sizes: The rows for some buckets, by their names: a shape such as "4x32x32", a value, or an upper bound.
         budget: Give each other bucket `budget // cost` rows. The cost is a row's element count, or the upper bound.
@@ -52,6 +55,8 @@ class Buckets:
         )
         if self.multiple > 1 and self.budget is None:
             raise LatentsError("Buckets(multiple=) rounds the rows of a budget. Give budget= too, or remove it.")
+        if self.edges is not None and self.by == (BY_SOURCE,):
+            raise LatentsError("Buckets(edges=) goes by a field's length or value. Add a field to by=, or remove it.")
         if self.axis and self.edges is None:
             raise LatentsError("Buckets(axis=) says which length edges= goes by. Give edges= too, or remove it.")
 

@@ -78,7 +78,7 @@ class Recipe:
     lanes: tuple[Lane, ...]
     settings: Settings
     buckets: Buckets | None = None  # for its sizes, its budget and `per_step`
-    costs: Mapping[str, int] = field(default_factory=dict)  # with a budget, what a row of each bucket takes of it
+    costs: Mapping[str, float] = field(default_factory=dict)  # with a budget, what a row of each bucket takes of it
     skip_steps: Mapping[int, int] = field(default_factory=dict)
 
     @property

@@ -24,7 +24,6 @@ _PYTHON_TYPES = {"text": str, "bytes": bytes, "object": object}
 
 _Shape = tuple[int, ...]
 _CommonShape = tuple[int | None, ...]  # with None where rows differ
-_BucketSample = Sequence[tuple[int, Ints]]  # the numbers of sources, each with some of its rows
 
 
 @dataclass(frozen=True)
@@ -78,24 +77,6 @@ def settle_outputs(readers: Sequence[SourceReader]) -> dict[str, ValueType]:
     return outputs
 
 
-def stack_within_buckets(
-    outputs: Mapping[str, ValueType], readers: Sequence[SourceReader], samples: Sequence[_BucketSample]
-) -> dict[str, ValueType]:
-    """An uneven field becomes a tensor if the sample of each bucket has only one shape of it."""
-
-    def has_one_shape(name: str, sample: _BucketSample) -> bool:
-        stored = [(readers[source], rows) for source, rows in sample if readers[source].source.dataset is None]
-        return len({shape for reader, rows in stored for shape in _shapes(reader, name, rows)}) <= 1
-
-    settled = dict(outputs)
-    for name, output in outputs.items():
-        if output.cast is None or output.stacked or output.pad or output.declared_uneven:
-            continue
-        if all(has_one_shape(name, sample) for sample in samples):
-            settled[name] = replace(output, stacked=True)
-    return settled
-
-
 def _have_documents(readers: Sequence[SourceReader]) -> bool:
     names = {has_segments(reader.source.config): reader.source.name for reader in readers}
     if len(names) > 1:
@@ -117,8 +98,8 @@ def settle_output(name: str, readers: Sequence[SourceReader]) -> ValueType:
 
     pad = _common_pad(name, readers)
     declared_uneven = any(name in reader.declared_uneven for reader in readers)
-    shapes = sorted({shape for reader in readers for shape in _shapes(reader, name, reader.sample)})
-    shape = _common_shape(shapes)
+    shapes = sorted({shape for reader in readers for shape in row_shapes(reader, name, reader.sample)})
+    shape = common_shape(shapes)
     if pad:
         shape = _with_free_axis(name, shapes, pad.axis)
         pad_value(name, pad, torch_dtype(str(merged.cast)))  # A value that the dtype cannot hold is refused now.
@@ -163,7 +144,7 @@ def _common_pad(name: str, readers: Sequence[SourceReader]) -> Pad | None:
     return pads.pop()
 
 
-def _shapes(reader: SourceReader, name: str, rows: Ints) -> Iterator[_Shape]:
+def row_shapes(reader: SourceReader, name: str, rows: Ints) -> Iterator[_Shape]:
     """The shape of each variant of each of these rows."""
     # Each run would wait for its own requests, and probed rows are all kept anyway.
     files = reader.source.table.files.files
@@ -176,7 +157,7 @@ def _shapes(reader: SourceReader, name: str, rows: Ints) -> Iterator[_Shape]:
             yield from map(shape_of, cells.shapes)
 
 
-def _common_shape(shapes: Sequence[_Shape]) -> _CommonShape | None:
+def common_shape(shapes: Sequence[_CommonShape]) -> _CommonShape | None:
     """None if the shapes differ in their number of axes."""
     if len(set(map(len, shapes))) > 1:
         return None
@@ -185,15 +166,10 @@ def _common_shape(shapes: Sequence[_Shape]) -> _CommonShape | None:
 
 
 def _with_free_axis(name: str, shapes: Sequence[_Shape], axis: int) -> _CommonShape:
-    """The common shape of rows that are padded along an axis, and so may differ in that one alone."""
-    common = _common_shape(shapes)
+    """The common shape of rows that are padded along an axis. Only buckets let them differ in others too."""
+    common = common_shape(shapes)
     if common is None or not -len(common) <= axis < len(common):
         raise LatentsError(f"Field {name!r} has the shapes {examples(shapes)}, so no axis {axis} to pad.")
     sizes = list(common)
     sizes[axis] = None
-    if sizes.count(None) > 1:
-        raise LatentsError(
-            f"Field {name!r} has the shapes {examples(shapes)}, which differ beyond the padded axis {axis}. "
-            "Pad another axis, or use bucket_by."
-        )
     return tuple(sizes)

@@ -7,6 +7,14 @@ from lightning_latents.config import BlockShuffle, Buckets, Pack
 
 
 @dataclass(frozen=True)
+class FirstChoices:
+    """What a run settles about its buckets as it begins. A resume takes it from the state, and not from the data."""
+
+    edges: tuple[float, ...] | None = None
+    source_names: tuple[str, ...] | None = None  # as the names of "_source" buckets have them
+
+
+@dataclass(frozen=True)
 class Arrangement:
     """`LatentDataModule` documents them."""
 
@@ -18,3 +26,4 @@ class Arrangement:
     pack: Pack | None
     loss_weight: str | None
     skip_steps: Mapping[int, int]
+    first_choices: FirstChoices = FirstChoices()

@@ -1,234 +1,152 @@
-"""Sort a source's rows into buckets, by the shape of a field or the value of a scalar. It happens once per node."""
+"""Cut all sources into buckets, as `bucket_by` says."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import cast
 
-import numpy as np
-import numpy.typing as npt
-
-from lightning_latents.arrays import Ints
-from lightning_latents.config import Choice, Field
-from lightning_latents.dataset.batch.tensors import as_tensor, shape_of, torch_dtype
-from lightning_latents.dataset.fields.declared import known_shape, stored_names
-from lightning_latents.dataset.fields.factory import field_reader
-from lightning_latents.dataset.fields.field import Values
+from lightning_latents.config import Buckets
+from lightning_latents.config.uneven import BY_SOURCE, number_name
+from lightning_latents.dataset.fields.field import ValueType
 from lightning_latents.dataset.fields.reader import SourceReader
-from lightning_latents.dataset.select.downloads import announce_scan
-from lightning_latents.dataset.select.pieces import Pieces
-from lightning_latents.dataset.select.row_lists import MOST_IN_MEMORY, ROW_COLUMN, MappedRows
-from lightning_latents.dataset.select.scan import SCAN_BYTES, Array
-from lightning_latents.dataset.views import identity
-from lightning_latents.dtypes import ITEM_SIZES
-from lightning_latents.errors import LatentsError, suggest
-from lightning_latents.formats.base import Cells
-from lightning_latents.formats.derived import ColumnWriter, derive
-from lightning_latents.order.hashing import digest
-from lightning_latents.order.selection import ListedRows, Selection
-from lightning_latents.storage.cache.cache import Cache
-from lightning_latents.storage.files.fileset import FileSet
-
-_VERSION = 1  # of the labels and of the cached file
-_MOST_BUCKETS = 10_000
-_ROWS_SORTED_AT_ONCE = 2**22
-_LONGEST_LIST_OF_SIZES = 6  # SDXL's: the original size, the corner of the crop and the target size
-
-_BucketNumbers = npt.NDArray[np.uint16]
+from lightning_latents.dataset.lanes.arrangement import Arrangement, FirstChoices
+from lightning_latents.dataset.lanes.index import SourceBuckets, find_buckets, one_bucket
+from lightning_latents.dataset.lanes.labels import FieldLabels, JoinedLabels, Labeller, RangeLabels, joined
+from lightning_latents.dataset.lanes.measures import RowNumbers
+from lightning_latents.dataset.lanes.ranges import measure, settle_edges
+from lightning_latents.dataset.lanes.scan import FieldScan
+from lightning_latents.errors import LatentsError
+from lightning_latents.order.recipe import Recipe
+from lightning_latents.order.saving.changes import match_sources
+from lightning_latents.order.saving.state import State
 
 
-@dataclass(frozen=True)
-class SourceBuckets:
-    """The rows of one source in each of its buckets."""
+class Bucketing:
+    """The buckets of all sources. A bucket's name has a part for each entry of `by`."""
 
-    rows: dict[str, Selection]  # by label, which checkpoints hold
-    digest: str | None = None  # of which row is in which bucket, where there are several
-    files: tuple[FileSet, ...] = ()  # where the lists lie, if they are mapped
+    def __init__(
+        self, readers: Sequence[SourceReader], outputs: Mapping[str, ValueType], arrangement: Arrangement
+    ) -> None:
+        given = arrangement.bucket_by
+        self.given = given if isinstance(given, Buckets) else Buckets(str(given))
+        self._by = cast(tuple[str, ...], self.given.by)
+        self._readers = [reader for reader in readers if reader.source.selection.count]
+        self.fields = [name for name in self._by if name != BY_SOURCE]
 
+        first = arrangement.first_choices
+        self.ranged = None if self.given.edges is None else self.fields[-1]  # the field that `edges` apply to
+        self.edges = None
+        self._numbers: dict[SourceReader, RowNumbers] = {}
+        if self.ranged is not None:
+            self._numbers = {reader: measure(reader, self.ranged, self.given.axis) for reader in self._readers}
+            self.edges = settle_edges(self._numbers, self.given, self.ranged, outputs.get(self.ranged), first.edges)
+        todays_names = _source_names(readers) if BY_SOURCE in self._by else None
+        self.first_choices = FirstChoices(self.edges, first.source_names or todays_names)
 
-def find_buckets(reader: SourceReader, name: str) -> SourceBuckets:
-    """`name` is an output field or a stored one."""
-    source = reader.source
-    if name not in reader.types and name not in source.table.fields:
-        known = dict.fromkeys([*reader.types, *source.table.fields])
-        raise LatentsError(f"bucket_by names {name!r}, which source {source.name!r} lacks. {suggest(name, known)}")
-    if not source.selection.count:
-        return SourceBuckets({})
-    labeller = _Labeller(reader, name)
-    if labeller.has_one_shape:
-        labels, _ = labeller.label(labeller.read(reader.sample[:1]))
-        return SourceBuckets({labels[0]: source.selection})
+        self.parts: dict[str, dict[str, str]] = {}  # each bucket's name, in parts by the entries of `by`
+        self._kept_names: dict[str, str] = {}  # by the names that today's sources would give, which `sizes` uses
+        self.sources = [self._cut(reader, number) for number, reader in enumerate(readers)]
+        for numbers in self._numbers.values():
+            numbers.file.files.release()
 
-    key = f"{_VERSION} {source.fingerprint} {labeller.field!a} {identity(source.table, labeller.stored_names)}"
-    file = derive(Cache.of(source.config), "buckets", key, lambda writer: _write_buckets(labeller, writer))
-    is_mapped = source.selection.count > MOST_IN_MEMORY
-    rows: dict[str, Selection] = {}
-    start = 0
-    for label, count in file.metadata["counts"].items():
-        mapped = MappedRows(file, start, count)
-        rows[label] = mapped if is_mapped else ListedRows(mapped.rows(np.arange(count)))
-        start += count
-    return SourceBuckets(rows, file.metadata["digest"], (file.files,) if is_mapped else ())
+    def added_to(self, recipe: Recipe) -> Recipe:
+        """The recipe with all that the order must know of the buckets."""
+        settings = replace(recipe.settings, bucket_by=self._words, edges=self.edges)
+        sizes = self.given.sizes
+        renamed = sizes and {self._kept_names.get(str(name), name): rows for name, rows in sizes.items()}
+        return replace(recipe, settings=settings, buckets=replace(self.given, sizes=renamed), costs=self._costs())
 
-
-def holds_sizes(reader: SourceReader, name: str) -> bool:
-    """Whether a field that has one shape looks like a few sizes for each row, such as `[height, width]`."""
-    labeller = _Labeller(reader, name)
-    first = labeller.read(reader.sample[:1])
-    if not _is_shaped(first):
-        return False
-    assert isinstance(first, Cells)
-    numbers = labeller.numbers(first)
-    if not 0 < numbers.size <= _LONGEST_LIST_OF_SIZES:
-        return False
-    return bool(numbers.max() > 1 and numbers.min() >= 0 and (numbers % 1 == 0).all())
-
-
-class _Labeller:
-    """Reads the field that `bucket_by` names, and gives each row the label of its bucket."""
-
-    def __init__(self, reader: SourceReader, name: str) -> None:
-        self.source = reader.source
-        self.name = name
-        self.field = self.source.fields.get(name, Field(name))
-        self.stored_names = stored_names({name: self.field})
-        self._reader = reader
-        if name in reader.types:
-            self._own_reader = None
-            self._type = reader.types[name]
-        else:
-            self._own_reader = field_reader(self.source, name, Field(), reader.sample)
-            self._type = self._own_reader.type
+    def first_choices_in(self, saved: State, recipe: Recipe) -> FirstChoices:
+        """What the run that saved this state has chosen, for today's sources."""
+        if saved.settings.bucket_by != self._words:
+            return self.first_choices
+        edges = saved.settings.edges if isinstance(self.given.edges, int) else self.edges
+        names = tuple(self._saved_names(saved, recipe)) if BY_SOURCE in self._by else None
+        return FirstChoices(edges, names)
 
     @property
-    def has_one_shape(self) -> bool:
-        """Whether the format or the declaration gives all rows the same shape, so that none need be read."""
-        if isinstance(self.field, Choice) or self._type.dtype is None:
-            return False
-        shape = known_shape(self.source.table, self.field)
-        return shape is not None and len(shape) > 0 and -1 not in shape
+    def _words(self) -> str:
+        """What a state says of `bucket_by`. For one field without edges, it is the field's name."""
+        words = ", ".join(self._by)
+        if self.given.edges is None:
+            return words
+        count = f"{self.given.edges} " if isinstance(self.given.edges, int) else ""
+        axis = f" along axis {self.given.axis}" if self.given.axis else ""
+        return f"{words} in {count}ranges{axis}"
 
-    def read(self, rows: Ints) -> Values:
-        if self._own_reader is not None:
-            return self._own_reader.read(rows)
-        first, *others = self._reader.variants(self.name, rows)
-        if isinstance(self.field, Choice) and not _have_same_shapes(first, others):
+    def _costs(self) -> dict[str, float]:
+        """What a row of each bucket takes of the budget."""
+        if self.given.budget is None:
+            return {}
+        if self.ranged is not None:
+            bounds = {number_name(edge): edge for edge in self.edges or ()}
+            return {name: bounds[parts[self.ranged]] for name, parts in self.parts.items()}
+        arrays = [name for name in self.fields if self._is_array(name)]
+        if not arrays:
             raise LatentsError(
-                f"bucket_by={self.name!r} is a Choice of source {self.source.name!r} whose variants are single values "
-                "or differ in shape, so a row's bucket would depend on the draw. Name a field that is not drawn."
+                f"Buckets(budget=) counts a row's elements, but by={list(self._by)} names no array, so they may differ "
+                "within a bucket. Add the array's name to by=, or give sizes= in place of the budget."
             )
-        return first
+        return {name: sum(_elements(parts[field]) for field in arrays) for name, parts in self.parts.items()}
 
-    def label(self, values: Values) -> tuple[list[str], Ints]:
-        """The distinct labels, and which of them each row has."""
-        if not isinstance(values, Cells):
-            if self._type.kind != "text":
-                raise LatentsError(
-                    f"bucket_by={self.name!r} holds {self._type} values, which have no shape. Declare the field in "
-                    "fields=: raw bytes with Field(dtype=), and other values with Field(cast=)."
-                )
-            texts, which = np.unique(values, return_inverse=True)
-            return texts.tolist(), which
-        assert values.shapes is not None
-        if _is_shaped(values):
-            return _shape_labels(values.shapes)
-        numbers, which = np.unique(self.numbers(values)[:, 0], return_inverse=True)
-        # 3 and 3.0 are one bucket, whatever dtype each source stores.
-        return [str(int(number) if number % 1 == 0 else number) for number in numbers.tolist()], which
+    def _is_array(self, name: str) -> bool:
+        return all(FieldScan(reader, name, "bucket_by").is_array for reader in self._readers)
 
-    def numbers(self, cells: Cells) -> Array:
-        """A line of values for each row. All rows are as long as the first."""
-        dtype = str(self._type.dtype)
-        size = int(cells.spans.sizes[0])
-        shape = (len(cells.spans), size // ITEM_SIZES[dtype])
-        stored = as_tensor(cells.spans.gather(size), torch_dtype(dtype), shape)
-        cast = stored.to(torch_dtype(str(self._type.cast)))
-        return (cast.double() if cast.is_floating_point() else cast).numpy()
+    def _saved_names(self, saved: State, recipe: Recipe) -> Iterator[str]:
+        """A renamed source keeps its buckets' names, since its shuffles are keyed on them. Others get free names."""
+        by_key = {lane.source: _split(lane.bucket, self._by)[BY_SOURCE] for lane in saved.lanes}
+        kept = {now: by_key[saved.keys[then]] for now, then in match_sources(saved.sources, recipe.sources).items()}
+        taken = set(kept.values())
+        for now, source in enumerate(recipe.sources):
+            name = source.name
+            while now not in kept and name in taken:
+                name += "+"
+            taken.add(kept.get(now, name))
+            yield kept.get(now, name)
 
-
-def _write_buckets(labeller: _Labeller, writer: ColumnWriter) -> None:
-    """The rows of one bucket after another, in the order of the labels."""
-    labels, buckets = _label_all_rows(labeller)
-    counts = np.zeros(len(labels), np.int64)
-    for _, part in _in_parts(buckets):
-        counts += np.bincount(part, minlength=len(labels))
-    for indices in _sorted_by_bucket(buckets, counts):
-        writer.append({ROW_COLUMN: labeller.source.selection.rows(indices)})
-    writer.metadata["counts"] = dict(zip(labels, counts.tolist(), strict=True))
-    parts = (part.astype("<u2").tobytes() for _, part in _in_parts(buckets))
-    writer.metadata["digest"] = digest(parts) if len(labels) > 1 else None
-
-
-def _label_all_rows(labeller: _Labeller) -> tuple[list[str], _BucketNumbers]:
-    """The sorted labels, and for each selected row the place of its label among them."""
-    source = labeller.source
-    announce_scan(f"bucket_by={labeller.name!r}", source.config, source.table, labeller.stored_names, source.selection)
-    numbers: dict[str, int] = {}  # in the order in which the labels are met
-    buckets = np.empty(source.selection.count, np.uint16)
-    start = 0
-    pieces = Pieces(source.selection, SCAN_BYTES, first_rows=32)
-    for rows in pieces:
-        values = labeller.read(rows)
-        size = int(values.spans.sizes.sum()) if isinstance(values, Cells) else 0
-        pieces.saw(max(size, 1))
-        labels, which = labeller.label(values)
-        found = np.array([numbers.setdefault(label, len(numbers)) for label in labels])
-        if len(numbers) > _MOST_BUCKETS:
-            raise LatentsError(
-                f"bucket_by={labeller.name!r} gives source {source.name!r} over {_MOST_BUCKETS:,} buckets. "
-                "Name a field with few distinct shapes or values."
-            )
-        buckets[start : start + len(rows)] = found[which]
-        start += len(rows)
-    _renumber_by_label(buckets, numbers)
-    return sorted(numbers), buckets
-
-
-def _renumber_by_label(buckets: _BucketNumbers, numbers: Mapping[str, int]) -> None:
-    new_numbers = np.argsort([numbers[label] for label in sorted(numbers)])
-    for _, part in _in_parts(buckets):
-        part[:] = new_numbers[part]
-
-
-def _sorted_by_bucket(buckets: _BucketNumbers, counts: Ints) -> Iterator[Ints]:
-    """A stable `argsort` in bounded memory. A piece is a few small buckets, or a part of a large one."""
-    ends = np.cumsum(counts)
-    first = 0
-    while first < len(counts):
-        furthest = ends[first] - counts[first] + _ROWS_SORTED_AT_ONCE
-        stop = max(int(np.searchsorted(ends, furthest, side="right")), first + 1)
-        parts = _members(buckets, first, stop)
-        if stop == first + 1:
-            yield from parts
+    def _cut(self, reader: SourceReader, number: int) -> SourceBuckets:
+        source = reader.source
+        labellers = [self._labeller(reader, name) for name in self.fields if source.selection.count]
+        if labellers:
+            found = find_buckets(source, labellers[0] if len(labellers) == 1 else JoinedLabels(source, labellers))
         else:
-            indices = np.concatenate(list(parts))
-            yield indices[np.argsort(buckets[indices], kind="stable")]
-        first = stop
+            found = one_bucket(source)
+        names = self.first_choices.source_names
+        rows = {}
+        for label, selection in found.rows.items():
+            parts = _split(label, self.fields) | {BY_SOURCE: names[number] if names else ""}
+            name = self._name(parts)
+            rows[name] = selection
+            self.parts[name] = parts
+            self._kept_names[self._name(parts | {BY_SOURCE: source.name})] = name
+        return replace(found, rows=rows)
+
+    def _labeller(self, reader: SourceReader, name: str) -> Labeller:
+        if self.edges and name == self.ranged:
+            return RangeLabels(self._numbers[reader], self.edges)
+        return FieldLabels(FieldScan(reader, name, "bucket_by"))
+
+    def _name(self, parts: Mapping[str, str]) -> str:
+        return parts[self._by[0]] if len(self._by) == 1 else joined(parts[entry] for entry in self._by)
 
 
-def _members(buckets: _BucketNumbers, first: int, stop: int) -> Iterator[Ints]:
-    """The indices of the rows in the buckets `first..stop`."""
-    for start, part in _in_parts(buckets):
-        yield start + np.flatnonzero((part >= first) & (part < stop))
+def _split(name: str, by: Sequence[str]) -> dict[str, str]:
+    if len(by) < 2:
+        return dict.fromkeys(by, name)
+    return {entry: part.replace("%2F", "/") for entry, part in zip(by, name.split("/"), strict=True)}
 
 
-def _in_parts(buckets: _BucketNumbers) -> Iterator[tuple[int, _BucketNumbers]]:
-    for start in range(0, len(buckets), _ROWS_SORTED_AT_ONCE):
-        yield start, buckets[start : start + _ROWS_SORTED_AT_ONCE]
+def _elements(shape: str) -> int:
+    return math.prod(int(size) for size in shape.split("x") if size)
 
 
-def _shape_labels(shapes: Ints) -> tuple[list[str], Ints]:
-    # As single values, lines sort many times faster than with `axis=0`.
-    lines = np.ascontiguousarray(shapes).view(f"V{8 * shapes.shape[1]}")[:, 0]
-    _, firsts, which = np.unique(lines, return_index=True, return_inverse=True)
-    return ["x".join(map(str, shape_of(shape))) for shape in shapes[firsts]], which
-
-
-def _is_shaped(values: Values) -> bool:
-    """Whether the values are arrays with at least one axis."""
-    return isinstance(values, Cells) and values.shapes is not None and values.shapes.shape[1] > 0
-
-
-def _have_same_shapes(first: Values, others: list[Values]) -> bool:
-    if not _is_shaped(first):
-        return False
-    shapes = [values.shapes if isinstance(values, Cells) else None for values in [first, *others]]
-    return all(np.array_equal(np.asarray(shapes[0]), np.asarray(other)) for other in shapes)
+def _source_names(readers: Sequence[SourceReader]) -> tuple[str, ...]:
+    names = tuple(reader.source.name for reader in readers)
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise LatentsError(
+            f"bucket_by={BY_SOURCE!r} names buckets after their sources, but {count} sources are called {name!r}. "
+            "Give each a name of its own with Source(name=)."
+        )
+    return names

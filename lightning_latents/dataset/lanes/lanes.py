@@ -1,6 +1,5 @@
 """A dataset as the order sees it, and the way back from the order's draws to stored rows."""
 
-from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -8,14 +7,13 @@ import numpy as np
 from lightning_latents.arrays import Ints
 from lightning_latents.dataset.batch.chunk import Chunk
 from lightning_latents.dataset.batch.stored_part import StoredPart
-from lightning_latents.dataset.dataset import LatentDataset, file_sets, opened_sources, release_maps, warn_once
+from lightning_latents.dataset.dataset import LatentDataset, file_sets, opened_sources, release_maps
 from lightning_latents.dataset.digests import digest_texts
-from lightning_latents.dataset.fields.reader import SourceReader
-from lightning_latents.dataset.fields.schema import stack_within_buckets
 from lightning_latents.dataset.lanes.arrangement import Arrangement
-from lightning_latents.dataset.lanes.buckets import SourceBuckets, find_buckets, holds_sizes
+from lightning_latents.dataset.lanes.buckets import Bucketing
+from lightning_latents.dataset.lanes.index import SourceBuckets, one_bucket
+from lightning_latents.dataset.lanes.outputs import warn_of_sizes, within_buckets
 from lightning_latents.dataset.split.leaks import TodaysSource, refuse_leaks
-from lightning_latents.formats.base import spread
 from lightning_latents.order.groups import groups
 from lightning_latents.order.recipe import Lane, Recipe, Settings, SourceFacts
 from lightning_latents.order.saving.state import State
@@ -24,9 +22,6 @@ from lightning_latents.order.steering.stages import shares
 from lightning_latents.order.steering.weights import exact, weight_schedule
 from lightning_latents.storage.files.fileset import FileSet
 from lightning_latents.storage.remote.ranges import probing
-
-_SAMPLED_BUCKETS = 64
-_SAMPLED_ROWS = 32
 
 
 class IfKnown(str):
@@ -41,14 +36,15 @@ class Lanes:
     """
 
     def __init__(self, dataset: LatentDataset, arrangement: Arrangement) -> None:
-        bucket_by = None if arrangement.bucket_by is None else str(arrangement.bucket_by)
-        settings = Settings(arrangement.seed, arrangement.shuffle, arrangement.epoch_size, bucket_by)
+        self._arrangement = arrangement
+        settings = Settings(arrangement.seed, arrangement.shuffle, arrangement.epoch_size)
         self.sources = opened_sources(dataset)
         self.readers = dataset._readers
         self.outputs = dataset._outputs
         self.datasets = [source.dataset for source in self.sources if source.dataset is not None]  # the user's own
 
-        buckets = [_source_buckets(reader, settings.bucket_by) for reader in self.readers]
+        self._bucketing = None if arrangement.bucket_by is None else Bucketing(self.readers, self.outputs, arrangement)
+        buckets = self._bucketing.sources if self._bucketing else list(map(one_bucket, self.sources))
         lanes = []
         self._selections: list[Selection] = []
         for number, source in enumerate(self.sources):
@@ -60,10 +56,11 @@ class Lanes:
         self._selects_all = all(isinstance(selection, AllRows) for selection in self._selections)
         self._lane_sources = np.array([lane.source for lane in lanes])
 
-        if settings.bucket_by is not None:
-            with probing():
-                self._warn_of_sizes(dataset, settings.bucket_by)
-                self.outputs = stack_within_buckets(self.outputs, self.readers, self._bucket_samples())
+        with probing():
+            if self._bucketing:
+                self.recipe = self._bucketing.added_to(self.recipe)
+                warn_of_sizes(dataset, self.outputs, self._bucketing)
+            self.outputs = within_buckets(self.outputs, self.readers, self._bucketing)
         self.row_bytes = max(sum(output.row_bytes for output in self.outputs.values()), 1)
         release_maps(dataset)
         for found in buckets:
@@ -145,37 +142,14 @@ class Lanes:
         ]
         refuse_leaks(saved.sources, today)
 
-    def _warn_of_sizes(self, dataset: LatentDataset, name: str) -> None:
-        labels = {lane.bucket for lane in self.recipe.lanes}
-        if len(labels) > 1 or not holds_sizes(self.readers[self.recipe.lanes[0].source], name):
-            return
-        uneven = [other for other, output in self.outputs.items() if output.cast and not output.stacked]
-        warn_once(
-            dataset,
-            f"bucket_by={name!r} goes by the shape of that field, which is the same in all rows, and not by the "
-            f"numbers in it. So there is one bucket, and batches mix all values of {name!r}. To batch by size, name "
-            f"the field whose shape differs, as in bucket_by={next(iter(uneven), 'latent')!r}, or a field with one "
-            "value for each size, such as a joined column of texts like '512x768'. If one bucket is meant, remove "
-            "bucket_by.",
-        )
-
-    def _bucket_samples(self) -> list[list[tuple[int, Ints]]]:
-        """The first rows of the largest buckets, which are the likeliest to show two shapes in one bucket."""
-        lanes = self.recipe.lanes
-        samples: dict[str, list[tuple[int, Ints]]] = defaultdict(list)
-        for number in sorted(range(len(lanes)), key=lambda number: -lanes[number].rows):
-            lane = lanes[number]
-            if lane.bucket in samples or len(samples) < _SAMPLED_BUCKETS:
-                indices = np.array(spread(min(lane.rows, 8 * _SAMPLED_ROWS), _SAMPLED_ROWS))
-                samples[lane.bucket].append((lane.source, self._selections[number].rows(indices)))
-        return list(samples.values())
-
-
-def _source_buckets(reader: SourceReader, bucket_by: str | None) -> SourceBuckets:
-    if bucket_by is not None:
-        return find_buckets(reader, bucket_by)
-    selection = reader.source.selection
-    return SourceBuckets({"": selection} if selection.count else {})
+    def resumed(self, dataset: LatentDataset, saved: State) -> "Lanes":
+        """The lanes that go on from `saved`. They are these, unless its run has other edges or source names."""
+        if self._bucketing is None:
+            return self
+        first_choices = self._bucketing.first_choices_in(saved, self.recipe)
+        if first_choices == self._bucketing.first_choices:
+            return self
+        return Lanes(dataset, replace(self._arrangement, first_choices=first_choices))
 
 
 def _source_facts(dataset: LatentDataset, number: int, buckets: SourceBuckets) -> SourceFacts:

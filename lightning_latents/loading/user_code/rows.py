@@ -82,7 +82,10 @@ class RowTransform:
         with generators_restored():
             shapes = self._try_shapes(uneven)
         varying = {path for path, seen in shapes.items() if len(seen) > 1}
-        if self._options.bucket_by is not None:  # the other fields have one shape within a bucket
+        settings = self._lanes.recipe.settings
+        if settings.edges is not None:  # what the transform makes of a range's rows is uneven too
+            varying -= {(name,) for name in outputs if name not in uneven}
+        elif settings.bucket_by is not None:  # the other fields have one shape within a bucket
             varying &= {(name,) for name in uneven}
         return declared | varying
 

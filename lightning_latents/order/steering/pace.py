@@ -1,8 +1,10 @@
 """How the order is cut into steps: the rows of each, and which are passed over."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from fractions import Fraction
 
 from lightning_latents.config import Buckets
 from lightning_latents.errors import LatentsError, suggest
@@ -69,9 +71,16 @@ def budgeted_rows(recipe: Recipe) -> dict[str, int]:
     rows = {}
     for name, cost in recipe.costs.items():
         if name not in (buckets.sizes or {}):
-            fitting = buckets.budget // max(cost, 1)
+            fitting = _fitting(buckets.budget, cost)
             rows[name] = fitting - fitting % buckets.multiple
     return rows
+
+
+def _fitting(budget: int, cost: float) -> int:
+    """A bound of values, such as 2.5 seconds, need not be whole. A row that costs nothing counts 1."""
+    if cost == math.inf:
+        return 0
+    return budget // Fraction(str(cost)) if cost > 0 else budget
 
 
 def _check_names(recipe: Recipe) -> None:
@@ -104,7 +113,9 @@ def _check_sizes(buckets: Buckets, recipe: Recipe, layout: Layout) -> None:
     if too_few:
         dearest = max(too_few, key=recipe.costs.__getitem__)
         cost = recipe.costs[dearest]
-        enough = cost * (fewest + -fewest % buckets.multiple)
+        if cost == math.inf:
+            raise LatentsError(f"No budget pays for a row of bucket {dearest!r}. Give that bucket a size in sizes=.")
+        enough = math.ceil(Fraction(str(cost)) * (fewest + -fewest % buckets.multiple))
         raise LatentsError(
             f"budget={buckets.budget} gives bucket {dearest!r} {too_few[dearest]} row(s) at a cost of {cost} each, but "
             f"{needed}. Raise the budget to {enough}, or give that bucket a size in sizes=."
