@@ -117,7 +117,7 @@ class Pipeline:
         next_head_start: _HeadStart,
     ) -> Threads:
         allocate: Allocate | None = None
-        batch_bytes = plan.layout.batch_size * self._lanes.row_bytes
+        batch_bytes = plan.largest_batch * self._lanes.row_bytes
         if pinned and not self._finisher.works_on_rows:
             allocate = pinned
         elif needs_recycler(batch_bytes):

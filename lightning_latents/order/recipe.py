@@ -87,6 +87,10 @@ class Recipe:
         return self.settings.epoch_size is None and self.sources[0].weight is None
 
     @property
+    def has_bucket_sizes(self) -> bool:
+        return self.buckets is not None and bool(self.buckets.sizes or self.buckets.budget)
+
+    @property
     def epoch_size(self) -> int:
         return self.settings.epoch_size or sum(self.sources[lane.source].epoch_items(lane.items) for lane in self.lanes)
 

@@ -137,6 +137,8 @@ class Feed(ABC):
                 "row(s) are repeated to keep the ranks in step. With metadata=True, `_valid` is false for them."
             )
         epoch_rows = len(self.whole_plan()) * plan.layout.batch_size
+        if plan.recipe.has_bucket_sizes:
+            epoch_rows = -(-plan.recipe.epoch_size // plan.layout.world_size)
         return self._pipeline.run(
             plan,
             batches,

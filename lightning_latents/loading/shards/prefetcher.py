@@ -97,7 +97,7 @@ class ShardPrefetcher:
             self._lease(self._shards.used, self._batches.stop)
             return len(batches)
 
-        batches = batches[: max(_MOST_ROWS // self._plan.layout.batch_size, 1)]
+        batches = batches[: max(_MOST_ROWS // self._plan.largest_batch, 1)]
         visits = self._shards.visits(self._plan, batches)
         count = self._batches_within_budget(visits, len(batches))
         is_taken = visits.firsts < count

@@ -55,7 +55,7 @@ def _why_and_how_fewer(plan: Plan) -> tuple[str, str]:
 def _window_shards(source: CachedSource, plan: Plan, ranks: range) -> int:
     """How many of a source's shards these ranks read side by side."""
     shuffle = plan.shuffle
-    for_batch = math.ceil(plan.layout.batch_size * len(ranks) / source.shard_rows)
+    for_batch = math.ceil(plan.largest_batch * len(ranks) / source.shard_rows)
     if not isinstance(shuffle, BlockShuffle):
         return source.count if shuffle else for_batch
     per_block = 1 if shuffle.block_rows is None else math.ceil(shuffle.block_rows / source.shard_rows) + 1
@@ -65,7 +65,8 @@ def _window_shards(source: CachedSource, plan: Plan, ranks: range) -> int:
 def _stripes_read(plan: Plan, stripes: int, ranks: range) -> int:
     first = ranks.start * stripes // plan.layout.world_size
     stop = math.ceil(ranks.stop * stripes / plan.layout.world_size)
-    if len(plan.recipe.sources) > 1 or plan.layout.global_batch_size % stripes:
+    has_one_size = not (plan.recipe.has_bucket_sizes or plan.layout.stages)
+    if len(plan.recipe.sources) > 1 or not has_one_size or plan.layout.global_batch_size % stripes:
         # The stripes have unequal shares of a step, so the outer ranks also get rows of the neighbouring ones.
         first = max(first - 1, 0)
         stop = min(stop + 1, stripes)

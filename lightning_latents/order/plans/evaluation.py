@@ -9,7 +9,7 @@ from lightning_latents.arrays import Ints, Mask
 from lightning_latents.order.hashing import Stream, hash_arrays, hash_int
 from lightning_latents.order.plans.plan import Draws, Plan, Rows, as_seeds, divide_up, split_evenly, unpacked
 from lightning_latents.order.recipe import Layout, Recipe
-from lightning_latents.order.steering.pace import budgeted_rows, named_rows
+from lightning_latents.order.steering.pace import batch_rows
 
 
 class EvaluationPlan(Plan):
@@ -35,7 +35,8 @@ class EvaluationPlan(Plan):
 
         # In a round, each rank reads one batch.
         rows = np.diff(self._bucket_starts)
-        self._batch_sizes = _batch_sizes([names[edge] for edge in edges[:-1]], recipe, layout)
+        sizes = batch_rows(recipe, layout, layout.batch_size)
+        self._batch_sizes = np.array([sizes[names[edge]] for edge in edges[:-1]])
         self._round_rows = self._batch_sizes * layout.world_size
         self._rounds = divide_up(rows, self._round_rows)
         self._round_starts = np.cumsum([0, *self._rounds])
@@ -109,17 +110,6 @@ class EvaluationPlan(Plan):
         borrowed = self._borrowed[buckets] * (rounds == self._rounds[buckets] - 1)
         edges: Ints = self._bucket_starts[buckets] + rounds * self._round_rows[buckets] - borrowed
         return edges.clip(max=self._bucket_starts[buckets + 1])
-
-
-def _batch_sizes(buckets: list[str], recipe: Recipe, layout: Layout) -> Ints:
-    """A bucket with a size or a budget gets the batches that it has in training, and at least one row."""
-    batches = layout.batches_per_step if layout.sizes_are_global else 1
-    sizes = dict.fromkeys(buckets, layout.batch_size)
-    for name, rows in budgeted_rows(recipe).items():
-        sizes[name] = min(max(-(-rows // batches), 1), layout.batch_size)
-    for name, rows in named_rows(recipe).items():
-        sizes[name] = -(-rows // batches)
-    return np.array([sizes[name] for name in buckets])
 
 
 def _padded(positions: Ints, valid: Mask, bounds: list[int], sizes: Ints) -> tuple[Ints, Mask, list[int]]:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from lightning_latents.config import BlockShuffle
 from lightning_latents.order.groups import groups
 from lightning_latents.order.hashing import Keys
 from lightning_latents.order.recipe import Layout, Recipe
+from lightning_latents.order.steering.pace import batch_rows
 
 MOST_PLANNED = 2**18  # items at a time, where whole steps are planned
 
@@ -76,6 +78,13 @@ class Plan(ABC):
     recipe: Recipe
     layout: Layout
     shuffle: BlockShuffle | bool  # false in evaluation, whatever the settings say
+
+    @cached_property
+    def largest_batch(self) -> int:
+        """The most items that a batch can have, over all buckets and all stages of the batch size."""
+        layout = self.layout
+        default = max([layout.batch_size, *(-(-rows // layout.batches_per_step) for _, rows in layout.stages)])
+        return max(batch_rows(self.recipe, layout, default).values())
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -76,6 +76,18 @@ def budgeted_rows(recipe: Recipe) -> dict[str, int]:
     return rows
 
 
+def batch_rows(recipe: Recipe, layout: Layout, batch_size: int) -> dict[str, int]:
+    """The rows of one rank's full batch of each bucket, while the default is `batch_size`. It is at least one."""
+    batches = layout.batches_per_step if layout.sizes_are_global else 1
+    sizes = {lane.bucket: batch_size for lane in recipe.lanes}
+    for name, rows in budgeted_rows(recipe).items():
+        sizes[name] = min(max(-(-rows // batches), 1), batch_size)
+    for name, rows in named_rows(recipe).items():
+        if name in sizes:
+            sizes[name] = -(-rows // batches)
+    return sizes
+
+
 def _fitting(budget: int, cost: float) -> int:
     """A bound of values, such as 2.5 seconds, need not be whole. A row that costs nothing counts 1."""
     if cost == math.inf:
