@@ -64,6 +64,12 @@ class Cursor:
         self._begin(saved.epoch if saved else 0)
         return changes
 
+    def start_over(self, recipe: Recipe) -> None:
+        """Go to the start of the order of another recipe."""
+        self._recipe = recipe
+        self._origin = None
+        self._begin(0)
+
     def set_weights(self, weights: Mapping[int, Fraction], step: int | None, layout: Layout) -> None:
         """Add a stage for the sources at these places, by default from the next step on. The place stays."""
         plan = self.plan(layout)

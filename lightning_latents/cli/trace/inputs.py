@@ -66,5 +66,5 @@ def read_run(args: argparse.Namespace) -> TracedRun:
 
     has_limit = repr(trainer.get("limit_train_batches", 1.0)) != "1.0"  # the int 1 is a limit
     counts_steps = not has_limit and saved.global_step == (progress.logger_step if progress else 0)
-    lanes = Lanes(dataset, options.arrangement(training=True))
+    lanes = Lanes(dataset, options.arrangement(training=True)).resumed(dataset, saved.state)
     return TracedRun(lanes, layout, options.on_data_change, saved.state, saved.global_step, counts_steps, is_scheduled)

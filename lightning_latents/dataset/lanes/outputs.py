@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from lightning_latents.arrays import Ints
+from lightning_latents.config import Pad
 from lightning_latents.dataset.batch.padding import BucketPad
 from lightning_latents.dataset.dataset import LatentDataset, warn_once
 from lightning_latents.dataset.fields.field import ValueType
@@ -37,7 +38,7 @@ def within_buckets(
             output = _stacked_if_even(name, output, readers, bucketing)
         if output.pad:
             _check_other_axes(name, output, readers, bucketing)
-        if output.pad and output.pad.length == "bucket":
+        if type(output.pad) is Pad and output.pad.length == "bucket":
             output = _with_bounds(name, output, bucketing)
         settled[name] = output
     return settled

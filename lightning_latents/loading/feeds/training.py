@@ -14,11 +14,13 @@ from lightning_latents.loading.feeds.base import Feed
 from lightning_latents.loading.feeds.place import LoaderPlace, Place, Placement, TrainerPlace
 from lightning_latents.loading.log import logger
 from lightning_latents.loading.options import Function, Options
+from lightning_latents.loading.pipeline import Pipeline
 from lightning_latents.order.cursor import Cursor
 from lightning_latents.order.plans.checks import whole_epoch
 from lightning_latents.order.plans.plan import Plan
 from lightning_latents.order.plans.stretch import Stretch
 from lightning_latents.order.plans.training import TrainingPlan
+from lightning_latents.order.saving.resume import resume
 from lightning_latents.order.saving.state import State
 from lightning_latents.order.saving.stored import dump_state, load_state
 from lightning_latents.order.steering.edits import weights_by_place
@@ -129,6 +131,7 @@ class TrainingFeed(Feed):
         layout = self.layout()
         cursor = self._place.cursor
         self.lanes.check_resume(saved)
+        self._take_up_buckets(saved)
         if saved.step is None and is_steered(self.whole_plan().state):
             saved = counted_from(saved, self._estimated_step(saved))
         changes = cursor.load(saved, layout)
@@ -144,6 +147,18 @@ class TrainingFeed(Feed):
             f"Resuming the data in epoch {saved.epoch} after {cursor.state(layout).position:,} rows, on "
             f"{layout.world_size} rank(s) with a global batch of {layout.global_batch_size}. {data}.",
         )
+
+    def _take_up_buckets(self, saved: State) -> None:
+        """Cut the data as the saved run did, which may have chosen other edges."""
+        lanes = self.lanes.resumed(self.dataset, saved)
+        if lanes is self.lanes:
+            return
+        resume(saved, lanes.recipe, self.layout(), self.options.on_data_change)  # A refusal must change nothing.
+        self._pipeline.close()
+        self.lanes = lanes
+        self._pipeline = Pipeline(lanes, self.options, self.is_training)
+        self._whole = None
+        self._place.cursor.start_over(lanes.recipe)
 
     def go_to(self, state: State | None) -> None:
         """Go to a state of the run under way, or with None to its start."""

@@ -197,7 +197,7 @@ class Driver:
         saved = self._account.data
         if saved and not is_checkpoint and feed.options.on_data_change == "error":
             # A second fit() on other data is meant, and there is no checkpoint to be true to.
-            resumed = resume(saved, feed.lanes.recipe, feed.layout(), "restart")
+            resumed = resume(saved, feed.lanes.resumed(feed.dataset, saved).recipe, feed.layout(), "restart")
             if resumed.changes:
                 saved = resumed.state
                 self._account = replace(self._account, data=saved)
