@@ -1,5 +1,6 @@
 """The rows that a training run's items stand for, once they are shuffled, unpacked, and rid of `skip_rows`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,6 @@ from lightning_latents.order.plans.plan import Rows, unpacked
 from lightning_latents.order.recipe import Lane, Recipe
 from lightning_latents.order.saving.state import State
 from lightning_latents.order.shuffles.lane import LaneOrder
-from lightning_latents.order.steering.pace import budgeted_rows, named_rows
 
 _NEARBY_TRIES = 16
 
@@ -23,7 +23,8 @@ class Contents:
     def __init__(self, recipe: Recipe, state: State) -> None:
         self._recipe = recipe
         self._orders = [LaneOrder(*pair, state.settings) for pair in zip(recipe.lanes, state.lanes, strict=True)]
-        self._is_packed = recipe.lanes[0].packing is not None
+        self._pace = state.known_pace
+        self._is_packed = any(lane.packing for lane in recipe.lanes)
         self._has_skips = any(len(lane.skipped) for lane in recipe.lanes)
 
     def rows(self, lanes: Ints, items: Ints) -> Rows:
@@ -34,6 +35,29 @@ class Contents:
         if self._is_packed:
             rows = unpacked(self._recipe, rows, self._pass_keys(lanes, items))
         return self._without_skipped(rows) if self._has_skips else rows
+
+    def items_with(self, lane: int, index: int, starts: Sequence[int], stops: Sequence[int]) -> Rows:
+        """Each time that a row comes, among every lane's items from its start up to its stop.
+
+        It may come in its own place, or in that of a skipped row.
+        """
+        lanes = []
+        items = []
+        for number, order in enumerate(self._orders):
+            skipped = self._recipe.lanes[number].skipped
+            stands_in = len(skipped) > 0 and self._stand_in(number) == lane
+            suspects = np.append(skipped if stands_in else skipped[:0], np.full(int(number == lane), index))
+            if len(suspects):
+                items.append(order.items_of(suspects, starts[number], stops[number]))
+                lanes.append(np.full_like(items[-1], number))
+        own_lanes = np.concatenate(lanes)
+        own_items = np.concatenate(items)
+        if not len(own_items):
+            return Rows(own_lanes, own_items, own_items)
+        rows = self.rows(own_lanes, own_items)
+        places = np.flatnonzero((rows.lanes == lane) & (rows.indices == index))
+        owners = places if rows.packs is None else rows.packs[places]
+        return Rows(own_lanes[owners], own_items[owners], rows.indices[places])
 
     def substitute(self, lane: int, item: int, key: int) -> int:
         items = np.array([item])
@@ -94,7 +118,7 @@ class Contents:
         own = recipe.lanes[number]
         if len(own.skipped) < own.rows:
             return number
-        sizes = budgeted_rows(recipe) | named_rows(recipe)
+        sizes = {**self._pace.budgeted, **self._pace.named}
 
         def fitness(place: int) -> tuple[bool, float, int, str, str]:
             lane = recipe.lanes[place]

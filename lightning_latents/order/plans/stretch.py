@@ -59,6 +59,7 @@ class Stretch:
         parts, tails = np.divmod(self._quotas - self._origins, self._part_rows)
         if not pace.drop_last:
             parts += tails > 0
+        self._part_counts = parts
         self._schedule = Interleave(parts.tolist(), hash_int(Stream.BUCKETS, self.key))
         self._parts = self._schedule.length - self._first_part
         self.steps = self._parts // self._per_step if pace.drop_last else -(-self._parts // self._per_step)
@@ -81,6 +82,18 @@ class Stretch:
             parts, places[members] = self._mixtures[bucket].parts_at(positions[members])
             lanes[members] = self._members[bucket][parts]
         return lanes, self._starts[lanes] + places
+
+    def step_of(self, lane: int, item: int) -> int | None:
+        """The step that has an item of a lane, if one does. The item must not lie before the lane's count."""
+        own = self.state.lanes[lane]
+        if item >= own.start + own.quota:
+            return None
+        bucket = self._bucket_names.index(own.bucket)
+        position = self._mixtures[bucket].position_of(self._members[bucket].tolist().index(lane), item - own.start)
+        turn = int((position - self._origins[bucket]) // self._part_rows[bucket])
+        if turn >= self._part_counts[bucket]:
+            return None
+        return (self._schedule.position_of(bucket, turn) - self._first_part) // self._per_step
 
     def short_parts(self) -> Ints:
         """The sizes of the parts that a bucket's last rows make, if they are served."""

@@ -1,5 +1,6 @@
 """The rest of a training epoch, from a state, for one rank."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 
@@ -101,6 +102,14 @@ class TrainingPlan(Plan):
     def steps_of(self, batches: Ints) -> Ints:
         return batches // self.layout.accumulate
 
+    def steps_with(self, lane: int, index: int, steps: int) -> list[int]:
+        """Which of the first `steps` steps have a row, once for each time that it comes. No other row is planned."""
+        starts = [own.count for own in self.state.lanes]
+        stops = [own.count for own in self.state_after(steps * self.layout.accumulate).lanes]
+        found = self._contents.items_with(lane, index, starts, stops)
+        numbers = map(self._step_of, found.lanes.tolist(), found.items.tolist())
+        return sorted(step for step in numbers if step is not None)
+
     def row_seeds(self, lanes: Ints, items: Ints, rows: Ints) -> Ints:
         turns = items // self._items_per_seed[lanes]
         return as_seeds(hash_arrays(Stream.ROW, self.recipe.settings.seed, self._source_keys[lanes], rows, turns))
@@ -120,6 +129,15 @@ class TrainingPlan(Plan):
     def _items_per_seed(self) -> Ints:
         """A row draws anew in each pass. With weights it may come twice in one, so there each item does."""
         return np.array([1 if lane.shares else lane.items for lane in self.recipe.lanes])
+
+    def _step_of(self, lane: int, item: int) -> int | None:
+        """It is None for an item that is passed over."""
+        number = bisect_right(self._stretches, item, key=lambda stretch: stretch.state.lanes[lane].count) - 1
+        step = None if number < 0 else self._stretches[number].step_of(lane, item)
+        if step is None:
+            return None
+        step += int(self._first_steps[number])
+        return step if step < self._first_steps[number + 1] else None
 
     def _split(self, steps: Ints) -> Iterator[tuple[Stretch, Ints, Ints | slice]]:
         """For each stretch that has some of these rising steps: its own numbers for them, and their places."""

@@ -4,7 +4,7 @@ The blocks are shuffled and laid end to end. That line is cut into equal stripes
 take turns among the stripes. Within a stripe, the rows of each window of blocks are shuffled together.
 
 A slot is a block's turn on the line, and a point is a row's place on it. Both kinds of line give the point at which a
-slot starts, the slot of a point, and the lane's index of the first row in a slot.
+slot starts, the slot of a point or of an index in the lane, and the lane's index of the first row in a slot.
 """
 
 import numpy as np
@@ -13,7 +13,7 @@ from lightning_latents.arrays import Ints
 from lightning_latents.config import BlockShuffle
 from lightning_latents.order.groups import groups
 from lightning_latents.order.hashing import Keys, Stream, below, hash_int
-from lightning_latents.order.shuffles.permutation import permute
+from lightning_latents.order.shuffles.permutation import permute, unpermute
 
 
 class _ShardLine:
@@ -23,6 +23,8 @@ class _ShardLine:
         order = permute(np.arange(len(shard_ends)), len(shard_ends), key)
         sizes = np.diff(shard_ends, prepend=0)[order]
         self.blocks = len(shard_ends)
+        self._shard_ends = shard_ends
+        self._order = order
         self._first_index = shard_ends[order] - sizes
         self._starts = np.concatenate([[0], np.cumsum(sizes)])
 
@@ -34,6 +36,9 @@ class _ShardLine:
 
     def first_index(self, slots: Ints) -> Ints:
         return self._first_index[slots]
+
+    def slot_of_index(self, indices: Ints) -> Ints:
+        return np.argsort(self._order)[np.searchsorted(self._shard_ends, indices, side="right")]
 
 
 class _EvenLine:
@@ -59,6 +64,14 @@ class _EvenLine:
         turns_among_full = slots[is_full] - (slots[is_full] > self._short_slot)
         blocks[is_full] = permute(turns_among_full, self.blocks - 1, self._key)
         return blocks * self._size
+
+    def slot_of_index(self, indices: Ints) -> Ints:
+        blocks = indices // self._size
+        slots = np.full_like(blocks, self._short_slot)
+        is_full = blocks < self.blocks - 1
+        turns_among_full = unpermute(blocks[is_full], self.blocks - 1, self._key)
+        slots[is_full] = turns_among_full + (turns_among_full >= self._short_slot)
+        return slots
 
 
 class BlockPass:
@@ -86,6 +99,17 @@ class BlockPass:
             points[members] = start + permute(points[members] - start, end - start, key)
         return self._index(points)
 
+    def places(self, indices: Ints) -> Ints:
+        """The reverse of `indices`."""
+        slots = self._line.slot_of_index(indices)
+        points = self._line.start(slots) + indices - self._line.first_index(slots)
+        _, starts, ends = self._windows(self._place(points))
+        for start, members in groups(starts):
+            end = int(ends[members][0])
+            key = hash_int(Stream.WINDOW, self._key, start)
+            points[members] = start + unpermute(points[members] - start, end - start, key)
+        return self._place(points)
+
     def neighbours(self, places: Ints, keys: Keys) -> Ints:
         """For each place, a hashed index from the same window."""
         _, starts, ends = self._windows(places)
@@ -108,6 +132,14 @@ class BlockPass:
         next_window_slot = np.minimum(window_slot + width, line.blocks)
         ends = np.minimum(line.start(next_window_slot), stripe_end)
         return points, starts, ends
+
+    def _place(self, points: Ints) -> Ints:
+        """The place to which `_windows` gives each of these points."""
+        stripes = np.arange(self._shuffle.stripes)
+        length, longer = divmod(self._rows, len(stripes))
+        stripe_starts = stripes * length + np.minimum(stripes, longer)
+        stripe = np.searchsorted(stripe_starts, points, side="right") - 1
+        return (points - stripe_starts[stripe]) * len(stripes) + stripe
 
     def _index(self, points: Ints) -> Ints:
         slots = self._line.slot(points)

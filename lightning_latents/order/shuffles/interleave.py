@@ -59,9 +59,23 @@ class Interleave:
             pending.append((middle, last, members[~goes_first]))
         return parts, places
 
+    def position_of(self, part: int, place: int) -> int:
+        """The position that `parts_at` gives this part and this place."""
+        return self._position_of(0, self._parts, part, place)
+
     def counts(self, position: int) -> list[int]:
         """How many positions before this one each part has had. Beyond the end, the pattern repeats."""
         return self._counts(0, self._parts, position)
+
+    def _position_of(self, first: int, last: int, part: int, place: int) -> int:
+        if last - first == 1:
+            return place
+        middle, share, total, phase = self._split(first, last)
+        if part < middle:
+            in_half = self._position_of(first, middle, part, place)
+            return ((in_half + 1) * total - phase - 1) // share
+        in_half = self._position_of(middle, last, part, place)
+        return (in_half * total + phase) // (total - share)
 
     def _counts(self, first: int, last: int, position: int) -> list[int]:
         if last - first == 1:

@@ -12,7 +12,7 @@ from lightning_latents.order.hashing import Keys, Stream, below, hash_arrays, ha
 from lightning_latents.order.recipe import Lane, Settings
 from lightning_latents.order.saving.state import LaneState
 from lightning_latents.order.shuffles.blocks import BlockPass
-from lightning_latents.order.shuffles.permutation import permute
+from lightning_latents.order.shuffles.permutation import permute, unpermute
 
 
 class LaneOrder:
@@ -44,6 +44,14 @@ class LaneOrder:
             indices[members] = self._weighted(places, passes, seed)
         return indices
 
+    def items_of(self, indices: Ints, start: int, stop: int) -> Ints:
+        """The items from `start` up to `stop` that hold any of these rows, in rising order."""
+        found = [indices[:0]]
+        for number in range(start // self._size, -(-stop // self._size)):
+            found.append(number * self._size + self._places_of(indices, number))
+        items = np.unique(np.concatenate(found))
+        return items[(start <= items) & (items < stop)]
+
     def pack_keys(self, items: Ints) -> Keys:
         """What decides the companions in each of these packs. Without a shuffle, they are the same in every pass."""
         keys = np.zeros(len(items), np.uint64)
@@ -74,10 +82,28 @@ class LaneOrder:
         shares = self._lane.shares
         if shares is None:
             return slots
-        key = hash_int(Stream.SHARES, seed, self._state.source, self._bucket_key)
+        key = self._shares_key(seed)
         for number, in_pass in groups(passes):
             slots[in_pass] = shares.indices(slots[in_pass], key, number)
         return slots
+
+    def _places_of(self, indices: Ints, number: int) -> Ints:
+        """The places in one pass that hold these rows."""
+        open_pass = self._state.open_pass
+        first_item = number * self._size
+        order = open_pass if open_pass and first_item < open_pass.end else self._settings
+        if self._lane.packing:
+            indices = self._lane.packing.packs_of(indices, self.pack_keys(np.array([first_item])))
+        elif self._lane.shares:
+            indices = self._lane.shares.slots_of(indices, self._shares_key(order.seed), number)
+        if isinstance(order.shuffle, BlockShuffle):
+            return self._block_pass(order.seed, order.shuffle, number).places(indices)
+        if order.shuffle:
+            return unpermute(indices, self._size, int(self._pass_keys(order.seed, np.array([number]))))
+        return indices
+
+    def _shares_key(self, seed: int) -> int:
+        return hash_int(Stream.SHARES, seed, self._state.source, self._bucket_key)
 
     def _by_shuffle(self, items: Ints) -> Iterator[tuple[Ints | slice, int, BlockShuffle | bool]]:
         """Groups of items, each with its seed and shuffle. A pass that began before those changed keeps its own."""

@@ -34,6 +34,19 @@ def permute(indices: Ints, size: int, key: int | Keys) -> Ints:
     return values.view(np.int64)
 
 
+def unpermute(values: Ints, size: int, key: int) -> Ints:
+    """The indices that `permute` sends to these values."""
+    if size <= _LARGEST_SORTED:
+        return np.argsort(permute(np.arange(size), size, key))[values]
+
+    indices = values.astype(np.uint64)
+    outside = np.arange(len(values))
+    while outside.size:
+        indices[outside] = _feistel_backwards(indices[outside], size, key)
+        outside = outside[indices[outside] >= np.uint64(size)]
+    return indices.view(np.int64)
+
+
 @lru_cache(maxsize=256)
 def _round_keys(key: int) -> tuple[np.uint64, ...]:
     return tuple(np.uint64(hash_int(key, round_number)) for round_number in range(_ROUNDS))
@@ -41,22 +54,40 @@ def _round_keys(key: int) -> tuple[np.uint64, ...]:
 
 def _feistel(values: Keys, size: int, key: int | Keys) -> Keys:
     """Treat a value as a cell of a near-square rectangle, and add a hash of each coordinate to the other in turn."""
-    side = math.isqrt(size - 1) + 1
-    width = np.uint64(side)
-    height = np.uint64(-(-size // side))
+    width, height = _rectangle(size)
     left = values // width
     right = values - left * width
     for round_number in range(_ROUNDS):
         round_key = _round_keys(key)[round_number] if isinstance(key, int) else hash_arrays(key, round_number)
-        mixed = right + round_key
-        mixed *= _FIRST_MULTIPLIER
-        mixed ^= mixed >> _HALF
-        mixed *= _SECOND_MULTIPLIER
-        # The top 32 bits, scaled to [0, height), then added modulo height: all without a division.
-        mixed >>= _HALF
-        mixed *= height
-        mixed >>= _HALF
+        mixed = _hash_below(right, round_key, height)
         mixed += left
-        left, right = right, np.minimum(mixed, mixed - height)
+        left, right = right, np.minimum(mixed, mixed - height)  # modulo height, without a division
         width, height = height, width
     return left * width + right
+
+
+def _feistel_backwards(values: Keys, size: int, key: int) -> Keys:
+    width, height = _rectangle(size)
+    left, right = np.divmod(values, width)
+    for round_key in reversed(_round_keys(key)):
+        width, height = height, width
+        left, right = (right + height - _hash_below(left, round_key, height)) % height, left
+    return np.asarray(left * width + right)
+
+
+def _rectangle(size: int) -> tuple[np.uint64, np.uint64]:
+    """Its width and its height."""
+    side = math.isqrt(size - 1) + 1
+    return np.uint64(side), np.uint64(-(-size // side))
+
+
+def _hash_below(values: Keys, key: np.uint64 | Keys, bound: np.uint64) -> Keys:
+    """The top 32 bits of a hash, scaled to `[0, bound)` without a division."""
+    mixed = values + key
+    mixed *= _FIRST_MULTIPLIER
+    mixed ^= mixed >> _HALF
+    mixed *= _SECOND_MULTIPLIER
+    mixed >>= _HALF
+    mixed *= bound
+    mixed >>= _HALF
+    return mixed

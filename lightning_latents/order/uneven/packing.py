@@ -9,6 +9,7 @@ every row comes once in a pass, and every pass has the same number of packs.
 import math
 from bisect import bisect_left, insort
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -50,6 +51,24 @@ class Packing:
         places = (turns[owners] + offsets) % copies[owners]
         is_there = places < self.stratum_rows.take(strata)  # a region's last stratum may be short
         return owners[is_there], self.sorted_indices.take((self.stratum_firsts.take(strata) + places)[is_there])
+
+    def packs_of(self, indices: Ints, pass_key: Keys) -> Ints:
+        """The pack that holds each of these rows in one pass."""
+        strata, places = (column[indices] for column in self._seats)
+        templates = np.searchsorted(self.template_strata, strata, side="right") - 1
+        copies = self.template_packs[templates + 1] - self.template_packs[templates]
+        offsets = below(hash_arrays(pass_key, strata), copies)
+        return np.asarray(self.template_packs[templates] + (places - offsets) % copies)
+
+    @cached_property
+    def _seats(self) -> tuple[Ints, Ints]:
+        """Each row's stratum, and its place there. Only a search for a row needs these tables."""
+        firsts = self.stratum_firsts.take(np.arange(self.template_strata[-1])).astype(np.int64)
+        by_first = np.argsort(firsts)
+        sorted_places = np.empty(self.rows, np.int64)
+        sorted_places[self.sorted_indices.take(np.arange(self.rows))] = np.arange(self.rows)
+        strata = np.repeat(by_first, np.diff(firsts[by_first], append=self.rows))[sorted_places]
+        return strata, sorted_places - firsts[strata]
 
 
 def pack_lane(lengths: Ints, capacity: int, shard_ends: Ints, shuffle: BlockShuffle | bool) -> Packing:

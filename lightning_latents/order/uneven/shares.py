@@ -34,11 +34,24 @@ class RowShares:
     slots: int
 
     def indices(self, slots: Ints, key: int, pass_number: int) -> Ints:
-        offset = (key + pass_number * _GOLDEN) % 2**64 * self.total >> 64
-        points, _ = scaled_divmod(slots, self.total, offset, self.slots)
+        points, _ = scaled_divmod(slots, self.total, self._offset(key, pass_number), self.slots)
         return self.sums.searchsorted(points, side="right")
+
+    def slots_of(self, indices: Ints, key: int, pass_number: int) -> Ints:
+        """All the slots that these rows have in a pass."""
+        rounding_up = self.total - 1 - self._offset(key, pass_number)
+        firsts, _ = scaled_divmod(self._sums_before(indices), self.slots, rounding_up, self.total)
+        stops, _ = scaled_divmod(self._sums_before(indices + 1), self.slots, rounding_up, self.total)
+        counts = stops - firsts
+        return np.arange(counts.sum()) + np.repeat(stops - np.cumsum(counts), counts)
 
     def slots_before(self, indices: Ints) -> Ints:
         """How many slots the rows before each of these indices have, to within one."""
-        sums = np.where(indices > 0, self.sums.take(np.maximum(indices - 1, 0)), 0)
+        sums = self._sums_before(indices)
         return np.array([weight * self.slots // self.total for weight in sums.tolist()], np.int64)
+
+    def _sums_before(self, indices: Ints) -> Ints:
+        return np.where(indices > 0, self.sums.take(np.maximum(indices - 1, 0)), 0)
+
+    def _offset(self, key: int, pass_number: int) -> int:
+        return (key + pass_number * _GOLDEN) % 2**64 * self.total >> 64
