@@ -3,13 +3,15 @@
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
 
 import yaml
 
 from lightning_latents.errors import LatentsWarning, printable
+
+Line = Sequence[str]  # the cells of one line of a table
 
 # The trainer's loader takes more for a number than PyYAML does, such as `1e3`. So all else is quoted.
 _PLAIN_WORD = re.compile(r"[^\W\d][\w./-]*|/[\w./-]*")
@@ -55,6 +57,14 @@ def held_warnings() -> Iterator[list[str]]:
         yield messages
     ours = (str(each.message) for each in caught if issubclass(each.category, LatentsWarning))
     messages += dict.fromkeys(ours)
+
+
+def aligned(lines: Sequence[Line]) -> Iterator[str]:
+    """A table, with each column as wide as its widest cell."""
+    escaped = [list(map(printable, line)) for line in lines]
+    widths = [max(map(len, column)) for column in zip(*escaped, strict=True)]
+    for line in escaped:
+        yield "  ".join(map(str.ljust, line, widths)).rstrip()
 
 
 def yaml_lines(config: Mapping[str, Any]) -> list[str]:

@@ -54,9 +54,7 @@ class OpenSource:
 
     @cached_property
     def selection_digest(self) -> str:
-        """Covers which rows take part, and nothing of what they hold."""
-        numbers = f"{self.table.rows} {self.kept.checksum} {self.selection.count}"
-        return digest([numbers.encode(), _some_rows(self.selection)])
+        return selection_digest_of(self.table.rows, self.kept, self.selection)
 
     @cached_property
     def dataset(self) -> Any:
@@ -123,6 +121,12 @@ def fingerprint_of(content_digest: bytes, selection: Selection) -> str:
     """The fingerprint of version 1. Saved states hold it, so it may never change."""
     counted = content_digest + selection.count.to_bytes(8, "little")
     return hashlib.blake2b(counted + _some_rows(selection), digest_size=8).hexdigest()
+
+
+def selection_digest_of(stored_rows: int, kept: Kept, selection: Selection) -> str:
+    """Covers which rows take part, and nothing of what they hold."""
+    numbers = f"{stored_rows} {kept.checksum} {selection.count}"
+    return digest([numbers.encode(), _some_rows(selection)])
 
 
 def _some_rows(selection: Selection) -> bytes:

@@ -4,19 +4,16 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from lightning_latents.cli.output import yaml_lines
-from lightning_latents.errors import printable
-
-Line = Sequence[str]  # the cells of one line of a table
+from lightning_latents.cli.output import Line, aligned, yaml_lines
 
 
 def report_lines(report: Mapping[str, Any]) -> Iterator[str]:
-    yield from _aligned(_facts(report))
+    yield from aligned(_facts(report))
     yield ""
-    yield from _aligned(_stored_fields(report["fields"]))
+    yield from aligned(_stored_fields(report["fields"]))
     if report["batch"]:
         yield ""
-        yield from _aligned(_batch_fields(report["batch"]))
+        yield from aligned(_batch_fields(report["batch"]))
 
     yield ""
     if report["config"] is None:
@@ -71,10 +68,3 @@ def _shape(shape: Sequence[int | None] | None) -> str:
         return ""
     sizes = ["?" if size is None else str(size) for size in shape]
     return f"({', '.join(sizes)})"
-
-
-def _aligned(lines: Sequence[Line]) -> Iterator[str]:
-    escaped = [list(map(printable, line)) for line in lines]
-    widths = [max(map(len, column)) for column in zip(*escaped, strict=True)]
-    for line in escaped:
-        yield "  ".join(map(str.ljust, line, widths)).rstrip()

@@ -12,10 +12,11 @@ import torch
 
 from lightning_latents.arrays import Ints
 from lightning_latents.cli.output import show, yaml_lines
+from lightning_latents.cli.plots import check_plot
 from lightning_latents.cli.progress import progress
 from lightning_latents.cli.sources import add_source_arguments, sources_from
 from lightning_latents.cli.stats.moments import Moments
-from lightning_latents.cli.stats.plot import check_plot, plot
+from lightning_latents.cli.stats.plot import plot
 from lightning_latents.config import Source
 from lightning_latents.dataset.batch.tensors import as_tensor, shape_of, torch_dtype
 from lightning_latents.dataset.dataset import check_weights

@@ -1,25 +1,16 @@
 """The picture of `stats --plot`. Matplotlib is an extra, so it is imported late."""
 
 from collections.abc import Mapping
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lightning_latents.errors import LatentsError, printable
+from lightning_latents.cli.plots import save_plot
+from lightning_latents.errors import printable
 
-_SUFFIXES = (".png", ".svg", ".pdf")
 _MOST_FIELDS = 12
 _MOST_BARS = 64
-
-
-def check_plot(path: Path) -> None:
-    """Refuse a bad `--plot` before the pass, which may take hours."""
-    if find_spec("matplotlib") is None:
-        raise LatentsError("--plot needs Matplotlib. Install it with: pip install matplotlib")
-    if path.suffix.lower() not in _SUFFIXES or not path.parent.is_dir():
-        raise LatentsError(f"--plot takes a {', '.join(_SUFFIXES)} file in a folder that exists, not {str(path)!r}.")
 
 
 def plot(path: Path, fields: Mapping[str, Mapping[str, Any]]) -> None:
@@ -46,7 +37,4 @@ def plot(path: Path, fields: Mapping[str, Mapping[str, Any]]) -> None:
         axes.set_ylabel("mean ± std")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(axis="y", alpha=0.3)
-    try:
-        figure.savefig(path, dpi=120)
-    except OSError as error:
-        raise LatentsError(f"Cannot write {path}: {error.strerror}. Choose another file with --plot.") from error
+    save_plot(figure, path)

@@ -88,6 +88,10 @@ class Lanes:
         """The files that the rows of all sources are read from."""
         return file_sets(self.sources)
 
+    def selection(self, lane: int) -> Selection:
+        """The stored rows of a lane."""
+        return self._selections[lane]
+
     def stored_rows(self, lanes: Ints, indices: Ints) -> tuple[Ints, Ints]:
         """The source and the stored row of each draw."""
         if self._selects_all:
