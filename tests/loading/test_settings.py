@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 
-from lightning_latents import BlockShuffle, LatentLoader, LatentsWarning
+from lightning_latents import BlockShuffle, LatentLoader, LatentsWarning, Pack
 from tests.support.data import ids
 
 OTHER_VALUES = {
@@ -20,6 +20,9 @@ OTHER_VALUES = {
     "seed": 1,
     "epoch_size": 8,
     "bucket_by": "id",
+    "pack": Pack("x", 8),
+    "loss_weight": "rows",
+    "skip_steps": {1: 2},
     "transform": print,
     "eval_transform": print,
     "collate_fn": list,

@@ -9,6 +9,14 @@ def saved(owner):
 
 def as_version_1(state):
     """What the release of version 1 saved at the same place. `tests/release` pins the keys that are left."""
-    added = ("content", "held_out")
-    sources = [{key: value for key, value in source.items() if key not in added} for source in state["sources"]]
-    return {key: value for key, value in state.items() if key != "step"} | {"version": 1, "sources": sources}
+    sources = [_without(source, "content", "held_out") for source in state["sources"]]
+    lanes = [_without(lane, "passed_over") for lane in state["lanes"]]
+    return _without(state, "step", "epoch_steps", "pace", "history") | {
+        "version": 1,
+        "sources": sources,
+        "lanes": lanes,
+    }
+
+
+def _without(entries, *keys):
+    return {key: value for key, value in entries.items() if key not in keys}
