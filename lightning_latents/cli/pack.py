@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     if provenance and args.to == "litdata":
         raise LatentsError("LitData has no place for a provenance. Leave out --provenance, or --to litdata.")
     config = only_source(sources_from(args), "a folder holds one, and records no weights")
-    source = open_source(config)
+    source = open_source(config).without_skipped()
     notes = _left_out(source) if config.fields is None else []
     _refuse_own_folder(source, args.output)
     reader = _with_storable_objects(

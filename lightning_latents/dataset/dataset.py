@@ -40,7 +40,7 @@ class LatentDataset(Dataset[Batch]):
     """The selected rows of one or several sources, end to end.
 
     `dataset[0]` is a row, as a dict of its fields, and `dataset[:10]` is a batch, as a loader gives it. The dataset
-    also works in a stock `DataLoader`, which ignores the sources' weights.
+    also works in a stock `DataLoader`, which ignores `weight`, `repeats`, `row_weight` and `skip_rows`.
 
     Args:
         sources: A path, a map-style dataset, a `Source`, a mapping of its arguments, or a sequence of these.
@@ -62,7 +62,7 @@ class LatentDataset(Dataset[Batch]):
                 reader.check_selected_rows()
             check_classes(self._readers)
             self._outputs = settle_outputs(self._readers)
-            self._digests = [take_digests(reader.source, reader.sample) for reader in self._readers]
+            self._digests = [take_digests(reader.source) for reader in self._readers]
 
     @property
     def schema(self) -> dict[str, FieldSchema]:
@@ -80,12 +80,12 @@ class LatentDataset(Dataset[Batch]):
             indices = np.arange(*index.indices(len(self)))
             return self._read_batch(indices) if len(indices) else {name: [] for name in self.schema}
         if get_worker_info() is not None:
-            self._warn_of_ignored_weights()
+            self._warn_of_ignored_settings()
         return self._read_rows(self._checked([index]))[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Batch]:
         """Many rows in one read. A stock `DataLoader` calls this."""
-        self._warn_of_ignored_weights()
+        self._warn_of_ignored_settings()
         return self._read_rows(self._checked(indices)) if len(indices) else []
 
     def __repr__(self) -> str:
@@ -141,15 +141,29 @@ class LatentDataset(Dataset[Batch]):
     def _copy(self, sources: Ints, rows: Ints) -> Batch:
         return Chunk(self._readers, self._outputs, sources, rows, None).batch(0, len(rows))
 
-    def _warn_of_ignored_weights(self) -> None:
-        if len(self._readers) == 1 or self._readers[0].source.config.weight is None:
-            return
+    def _warn_of_ignored_settings(self) -> None:
         worker = get_worker_info()
-        if worker is None or worker.id == 0:
+        if worker is not None and worker.id != 0:
+            return
+        sources = opened_sources(self)
+        if len(sources) > 1 and sources[0].config.weight is not None:
             warn_once(
                 self,
                 "The sources of this LatentDataset have weights, but a stock DataLoader ignores them and serves each "
                 "row once an epoch. Use a LatentLoader to mix by weight, or remove the weights if that is meant.",
+            )
+        is_given = {
+            "repeats": any(source.config.repeats != 1 for source in sources),
+            "row_weight": any(source.config.row_weight is not None for source in sources),
+            "skip_rows": any(len(source.skipped) for source in sources),
+        }
+        if any(is_given.values()):
+            warn_once(
+                self,
+                f"This LatentDataset has {' and '.join(name for name in is_given if is_given[name])}, which a stock "
+                "DataLoader ignores: it serves each row once an epoch. Use a LatentLoader."
+                + " To leave rows out under any loader, give them as exclude=."
+                * is_given["skip_rows"],
             )
 
 

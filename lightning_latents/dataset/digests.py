@@ -7,13 +7,16 @@ few rows. So their cost does not grow with the data, and no remote shard gets an
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 
 import numpy as np
 
 from lightning_latents.arrays import Ints
 from lightning_latents.dataset.fields.declared import stored_names
+from lightning_latents.dataset.fields.reader import sample_rows
 from lightning_latents.dataset.select.pieces import Pieces
+from lightning_latents.dataset.select.skipped import read_past_damage
 from lightning_latents.dataset.source import OpenSource
 from lightning_latents.dataset.views import identity, is_joined, origin
 from lightning_latents.formats.base import FileSeries, Table, spread
@@ -40,13 +43,14 @@ class Digests:
     shard_landmarks: tuple[Landmark, ...]
 
 
-def take_digests(source: OpenSource, sample: Ints) -> Digests:
-    """`sample` is the rows that opening has read."""
+def take_digests(source: OpenSource) -> Digests:
+    """They cover the rows that opening reads without `skip_rows`, so that a skip is no change of the data."""
+    sample = sample_rows(source.selection)
     names = stored_names(source.fields)
     own = [name for name in names if not is_joined(source.table, name)]
     joined = [name for name in names if is_joined(source.table, name)]
     rows = sample[spread(len(sample), _SAMPLED_ROWS)]
-    values = _value_digests(source.table, names, rows)
+    values = read_past_damage(partial(_value_digests, source.table, names), rows, source.skipped, source.selection)
 
     fields = _whole_columns(source, [name for name in names if origin(source.table, name)[0].is_parsed_whole])
     shard_orders: dict[str, str] = {}

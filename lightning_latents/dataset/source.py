@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_latents.arrays import Ints
 from lightning_latents.config import Source, is_dataset
 from lightning_latents.config.source import end_token
 from lightning_latents.dataset.fields.declared import Fields, settle_fields
@@ -18,9 +19,11 @@ from lightning_latents.dataset.join.joined import join_tables
 from lightning_latents.dataset.own import DatasetTable
 from lightning_latents.dataset.provenance import check_provenance
 from lightning_latents.dataset.select.expression import Expression
+from lightning_latents.dataset.select.listed import listed_rows
 from lightning_latents.dataset.select.pieces import in_pieces
 from lightning_latents.dataset.select.row_lists import MOST_IN_MEMORY, Kept, keep_all
 from lightning_latents.dataset.select.selection import select_rows
+from lightning_latents.dataset.select.skipped import without
 from lightning_latents.dataset.tokens.lists import ListBlocks
 from lightning_latents.dataset.tokens.positions import WithPositions, has_segments, with_positions
 from lightning_latents.dataset.views import View
@@ -31,13 +34,14 @@ from lightning_latents.order.hashing import digest
 from lightning_latents.order.selection import Selection, subsampled
 
 _FINGERPRINTED_ROWS = 65_536
+_ROW_LISTS = ("rows", "exclude", "skip_rows")
 
 
 @dataclass(frozen=True)
 class OpenSource:
     """A source whose files have been found and whose rows have been chosen."""
 
-    config: Source  # without long lists in `rows` and `exclude`, which each worker would get a copy of
+    config: Source  # without long lists of rows, which each worker would get a copy of
     name: str
     table: Table
     fields: Fields  # by output name, with every stored name spelt out
@@ -46,6 +50,16 @@ class OpenSource:
     # Digests of the row count and of a sample of what is stored: alone, and with `kept`.
     stored_digest: bytes
     kept_digest: bytes
+    skipped: Ints  # the rising stored rows that `skip_rows` names, selected or not
+
+    @cached_property
+    def served(self) -> Selection:
+        """The selected rows that are not skipped."""
+        return without(self.selection, self.skipped)
+
+    def without_skipped(self) -> "OpenSource":
+        """The source as a tool reads it, which has no order to keep."""
+        return replace(self, selection=self.served, skipped=self.skipped[:0])
 
     @cached_property
     def fingerprint(self) -> str:
@@ -97,10 +111,18 @@ def open_source(source: Source) -> OpenSource:
             "Loosen where, rows, exclude or subsample."
         )
 
+    skipped = np.zeros(0, np.int64) if source.skip_rows is None else listed_rows(source, "skip_rows", table)
+    if not without(selection, skipped).count:
+        raise LatentsError(
+            f"skip_rows names all {selection.count:,} selected rows of source {name!r} ({table.label}). "
+            "Correct the list. To pause the source, give it the weight 0."
+        )
+
     stored_digest, kept_digest = _content_digests(table, kept)
     if kept.files:
         table = View(table, kept.files)
-    return OpenSource(_without_long_lists(source), name, table, fields, kept, selection, stored_digest, kept_digest)
+    config = _without_long_lists(source)
+    return OpenSource(config, name, table, fields, kept, selection, stored_digest, kept_digest, skipped)
 
 
 def _as_blocks(table: Table, source: Source) -> Table:
@@ -148,11 +170,8 @@ def _content_digests(table: Table, kept: Kept) -> tuple[bytes, bytes]:
 
 
 def _without_long_lists(source: Source) -> Source:
-    if _is_long_list(source.rows):
-        source = replace(source, rows=None)
-    if _is_long_list(source.exclude):
-        source = replace(source, exclude=None)
-    return source
+    long_lists: dict[str, Any] = {name: None for name in _ROW_LISTS if _is_long_list(getattr(source, name))}
+    return replace(source, **long_lists) if long_lists else source
 
 
 def _is_long_list(rows: object) -> bool:

@@ -46,6 +46,9 @@ class AllRows(Selection):
     def rows(self, indices: Ints) -> Ints:
         return indices
 
+    def count_below(self, rows: Ints) -> Ints:
+        return rows.clip(0, self.count)
+
 
 class ListedRows(Selection):
     """A selection that holds the numbers of its rows, in ascending order."""

@@ -48,7 +48,7 @@ def _report(found: Found) -> dict[str, Any]:
     keys = table.keys()
     first_key = None if keys is None else keys[0].as_py()
     size = _size(main)
-    rows = sample_rows(found.opened)
+    rows = sample_rows(found.opened.served)
     with held_warnings() as field_warnings:
         sampled = {name: sample_field(table, name, rows) for name in table.fields}
     config = tried_config(found, sampled, rows, first_key or "", size)

@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     if len(sources) == 1:
         sources = (replace(sources[0], weight=None),)
     check_weights(sources)
-    readers = [_numeric_fields(open_source(source)) for source in sources if _first_weight(source, 1)]
+    readers = [_numeric_fields(open_source(each).without_skipped()) for each in sources if _first_weight(each, 1)]
     if len(readers) > 1:
         settle_outputs(readers)  # refuses sources whose fields disagree
 

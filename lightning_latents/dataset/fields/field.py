@@ -108,7 +108,7 @@ class FieldReader:
             warn(self._stored.doubt)
         if not self._stored.has_missing:
             return
-        for rows in in_pieces(self._source.selection):
+        for rows in in_pieces(self._source.served):
             self.check_missing(rows, self._source.table.locate(rows, self.stored_names)[self._name])
             if self._has_warned:
                 return

@@ -17,6 +17,7 @@ from lightning_latents.dataset.fields.settings.defaults import DefaultReader
 from lightning_latents.dataset.source import OpenSource
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.base import Cells, StoredField, Table, spread
+from lightning_latents.order.selection import Selection
 
 _SAMPLE_RUNS = 4
 _RUN_ROWS = 32
@@ -30,7 +31,7 @@ class SourceReader:
         if not source.fields and source.dataset is None:
             raise _nothing_to_read(source.table, source.config.allow_pickle)
         self.source = source
-        self.sample = sample_rows(source)
+        self.sample = sample_rows(source.served)
         self.types: dict[str, ValueType] = {}
         self.pads: dict[str, set[Pad | None]] = {}
         self.declared_uneven: set[str] = set()
@@ -133,13 +134,13 @@ def in_runs(rows: Ints) -> list[Ints]:
     return [rows[start : start + _RUN_ROWS] for start in range(0, len(rows), _RUN_ROWS)]
 
 
-def sample_rows(source: OpenSource) -> Ints:
+def sample_rows(selection: Selection) -> Ints:
     """The rows that tell a field's shape at opening. They are a few runs, so that opening touches few shards."""
-    count = source.selection.count
+    count = selection.count
     if count <= 2 * _SAMPLE_RUNS * _RUN_ROWS:
-        return source.selection.rows(np.arange(count))
+        return selection.rows(np.arange(count))
     starts = np.array(spread(count - _RUN_ROWS + 1, _SAMPLE_RUNS))
-    return source.selection.rows((starts[:, None] + np.arange(_RUN_ROWS)).reshape(-1))
+    return selection.rows((starts[:, None] + np.arange(_RUN_ROWS)).reshape(-1))
 
 
 def _nothing_to_read(table: Table, allow_pickle: bool) -> LatentsError:

@@ -13,9 +13,11 @@ from lightning_latents.dataset.lanes.arrangement import Arrangement
 from lightning_latents.dataset.lanes.buckets import Bucketing
 from lightning_latents.dataset.lanes.index import SourceBuckets, one_bucket
 from lightning_latents.dataset.lanes.outputs import warn_of_sizes, within_buckets
+from lightning_latents.dataset.lanes.rows import SourceLanes, source_lanes, warn_of_idle_repeats
 from lightning_latents.dataset.split.leaks import TodaysSource, refuse_leaks
+from lightning_latents.errors import LatentsError
 from lightning_latents.order.groups import groups
-from lightning_latents.order.recipe import Lane, Recipe, Settings, SourceFacts
+from lightning_latents.order.recipe import Recipe, Settings, SourceFacts
 from lightning_latents.order.saving.state import State
 from lightning_latents.order.selection import AllRows, Selection
 from lightning_latents.order.steering.stages import shares
@@ -45,13 +47,13 @@ class Lanes:
 
         self._bucketing = None if arrangement.bucket_by is None else Bucketing(self.readers, self.outputs, arrangement)
         buckets = self._bucketing.sources if self._bucketing else list(map(one_bucket, self.sources))
-        lanes = []
-        self._selections: list[Selection] = []
-        for number, source in enumerate(self.sources):
-            for label, rows in buckets[number].rows.items():
-                lanes.append(Lane(number, label, rows.count, rows.count_below(source.table.shard_ends)))
-                self._selections.append(rows)
-        facts = [_source_facts(dataset, number, found) for number, found in enumerate(buckets)]
+        cut = [source_lanes(number, self.sources[number], found, arrangement) for number, found in enumerate(buckets)]
+        lanes = [lane for own in cut for lane in own.lanes]
+        if not lanes:
+            raise LatentsError("skip_rows names every row that val_fraction holds out. Hold out a larger share.")
+        warn_of_idle_repeats(self.sources, arrangement)
+        self._selections = [rows for own in cut for rows in own.selections]
+        facts = [_source_facts(dataset, number, found, cut[number]) for number, found in enumerate(buckets)]
         self.recipe = Recipe(tuple(facts), tuple(lanes), settings, skip_steps=arrangement.skip_steps)
         self._selects_all = all(isinstance(selection, AllRows) for selection in self._selections)
         self._lane_sources = np.array([lane.source for lane in lanes])
@@ -129,6 +131,8 @@ class Lanes:
             facts[f"source {number} weight"] = None if weights is None else weights[number]
             facts[f"source {number} weight schedule"] = source.schedule and digest_texts([repr(source.schedule)])
             facts[f"source {number} repeats"] = source.repeats
+            facts[f"source {number} row_weight"] = source.row_weights
+            facts[f"source {number} skip_rows"] = source.skipped and source.skipped.digest
             if content.buckets is not None:
                 facts[f"source {number} rows in each bucket"] = content.buckets
             for shards, order in content.shard_orders.items():
@@ -156,7 +160,7 @@ class Lanes:
         return Lanes(dataset, replace(self._arrangement, first_choices=first_choices))
 
 
-def _source_facts(dataset: LatentDataset, number: int, buckets: SourceBuckets) -> SourceFacts:
+def _source_facts(dataset: LatentDataset, number: int, buckets: SourceBuckets, lanes: SourceLanes) -> SourceFacts:
     source = dataset._readers[number].source
     schedule = None if source.config.weight is None else weight_schedule(source.config.weight)
     return SourceFacts(
@@ -168,4 +172,6 @@ def _source_facts(dataset: LatentDataset, number: int, buckets: SourceBuckets) -
         held_out=dataset._held_out[number],
         schedule=schedule if schedule and len(schedule.knots) > 1 else None,
         repeats=exact(source.config.repeats),
+        row_weights=lanes.row_weights,
+        skipped=lanes.skipped,
     )

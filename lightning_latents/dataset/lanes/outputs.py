@@ -69,7 +69,7 @@ def _with_rare_shapes(name: str, output: ValueType, readers: Sequence[SourceRead
         if output.shape and len(found.rows) > 1 and _is_read(reader) and not FieldScan(reader, name, "").has_one_shape:
             lanes = sorted(found.rows.values(), key=lambda rows: rows.count)
             firsts = [lanes[place].rows(np.zeros(1, np.int64)) for place in spread(len(lanes), _SAMPLED_BUCKETS)]
-            shapes.update(row_shapes(reader, name, np.sort(np.concatenate(firsts))))
+            shapes |= _shapes(name, [(reader, np.concatenate(firsts))])
     if not shapes or output.shape is None:
         return output
     shape = common_shape([output.shape, *shapes])
@@ -134,7 +134,8 @@ def _samples(readers: Sequence[SourceReader], bucketing: Bucketing) -> list[_Sam
 
 
 def _shapes(name: str, sample: _Sample) -> set[_Shape]:
-    return {shape for reader, rows in sample if _is_read(reader) for shape in row_shapes(reader, name, rows)}
+    served = [(reader, np.setdiff1d(rows, reader.source.skipped)) for reader, rows in sample if _is_read(reader)]
+    return {shape for reader, rows in served if len(rows) for shape in row_shapes(reader, name, rows)}
 
 
 def _is_read(reader: SourceReader) -> bool:

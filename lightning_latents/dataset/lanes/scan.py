@@ -14,6 +14,7 @@ from lightning_latents.dataset.fields.reader import SourceReader
 from lightning_latents.dataset.select.downloads import announce_scan
 from lightning_latents.dataset.select.pieces import Pieces
 from lightning_latents.dataset.select.scan import SCAN_BYTES, Array
+from lightning_latents.dataset.select.skipped import read_past_damage
 from lightning_latents.dataset.views import identity
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError, suggest
@@ -73,7 +74,7 @@ class FieldScan:
         announce_scan(self.named_by, source.config, source.table, self._stored_names, source.selection)
         pieces = Pieces(source.selection, SCAN_BYTES, first_rows=32)
         for rows in pieces:
-            variants = self.variants(rows)
+            variants = read_past_damage(self.variants, rows, source.skipped, source.selection)
             size = sum(int(values.spans.sizes.sum()) for values in variants if isinstance(values, Cells))
             pieces.saw(max(size, 1))
             yield rows, variants

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 class Entries:
     """Checks what one list says against one table. Each method gives rising rows.
 
-    `argument` is "rows" or "exclude", and `label` names the list in messages. Under `flatten`, indices count the flat
-    rows, and a key stands for all parts of its stored row.
+    `argument` is "rows", "exclude" or "skip_rows", and `label` names the list in messages. Under `flatten`, indices
+    count the flat rows, and a key stands for all parts of its stored row.
     """
 
     def __init__(self, source: Source, argument: str, table: Table, label: str) -> None:

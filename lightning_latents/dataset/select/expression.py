@@ -1,16 +1,16 @@
-"""The language of `where`: a small part of Python's expressions, parsed with `ast` and computed on whole columns."""
+"""The language of `where` and `row_weight`: a small part of Python's expressions, computed on whole columns."""
 
 import ast
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from lightning_latents.dataset.select.scan import Array, Scalars
+from lightning_latents.dataset.select.scan import Array, Columns, Reference, Scalars
 from lightning_latents.errors import LatentsError, suggest
 from lightning_latents.formats.base import StoredField
 
@@ -59,19 +59,12 @@ def quote_name(name: str) -> str:
     return name if is_plain else f"`{name.replace('`', '``')}`"
 
 
-@dataclass(frozen=True)
-class Reference:
-    """A stored field, and the members to follow within it: those of a decoded object, or one element of an array."""
-
-    name: str
-    members: tuple[str, ...] = ()
-
-
 class Expression:
-    """A parsed `where`. `names` are the stored fields that it reads."""
+    """A parsed `where` or `row_weight`. `names` are the stored fields that it reads, and it counts `counted`."""
 
-    def __init__(self, text: str, fields: Mapping[str, StoredField]) -> None:
+    def __init__(self, text: str, fields: Mapping[str, StoredField], argument: str = "where") -> None:
         self.text = text
+        self.setting = f"{argument}={text!r:.200}"  # how messages start
         self._fields = fields
         self._references: dict[str, Reference] = {}
         try:
@@ -83,18 +76,40 @@ class Expression:
                 "and, or and not, quote text, and put a name with spaces or signs in `backticks`"
             ) from error
         self.names = list(dict.fromkeys(reference.name for reference in self._references.values()))
+        self.counted = list(dict.fromkeys(self._counted()))
+        if self.counted and argument == "where":
+            raise self._error("uses count(), which only row_weight knows. Store the counts, and filter on those")
 
-    def evaluate(self, read: Callable[[Reference], Scalars], size: Callable[[str], Array]) -> Array:
+    def passes(self, columns: Columns) -> Array:
         """True for the rows that pass."""
-        self._read = read
-        self._size = size
+        with self._computing(columns, {}):
+            return self._truth(self._tree)
+
+    def numbers(self, columns: Columns, counts: Mapping[Reference, Scalars]) -> Scalars:
+        """The result for each row, where true is 1. `counts` has the rows' counts for each of `counted`."""
+        with self._computing(columns, counts):
+            return Scalars(self._number(self._tree), self._missing(self._tree))
+
+    @contextmanager
+    def _computing(self, columns: Columns, counts: Mapping[Reference, Scalars]) -> Iterator[None]:
+        self._read = columns.read
+        self._size = columns.size
+        self._counts = counts
         try:
             with np.errstate(all="ignore"):
-                return self._truth(self._tree)
+                yield
         except RecursionError as error:
             raise self._error("is nested too deeply. Use `in [...]` for many alternatives") from error
         except (OverflowError, TypeError) as error:
             raise self._error("has a number that does not fit 64 bits, or is not real") from error
+
+    def _counted(self) -> Iterator[Reference]:
+        for node in ast.walk(self._tree):
+            match node:
+                case ast.Call(ast.Name("count"), [ast.Name(alias)], []) if alias in self._references:
+                    yield self._references[alias]
+                case ast.Call(ast.Name("count")):
+                    raise self._error("needs the name of one stored field in count(), without quotes")
 
     def _rename(self, match: re.Match[str]) -> str:
         """What stands for one token in the text that Python parses."""
@@ -219,6 +234,8 @@ class Expression:
                 raise self._error("uses &, | or ~. Write and, or and not")
             case ast.BoolOp() | ast.Compare() | ast.UnaryOp(ast.Not()):
                 return self._truth(node)
+            case ast.Call(ast.Name("count"), [ast.Name(alias)]):
+                return self._counts[self._references[alias]].values
             case ast.Call(ast.Name(function), arguments, []) if _FUNCTIONS.get(function) == len(arguments):
                 return self._call(function, *arguments)
             case ast.Call(ast.Attribute(owner, method), [ast.Constant(str() as part)], []) if method in _METHODS:
@@ -266,14 +283,16 @@ class Expression:
         return np.full(np.shape(value), "", object)
 
     def _missing(self, node: ast.AST) -> Array:
-        masks = (self._read(self._references[alias]).missing for alias in self._operands(node))
+        masks = (operand.missing for operand in self._operands(node))
         return np.asarray(reduce(operator.or_, masks, np.asarray(False)))
 
-    def _operands(self, node: ast.AST) -> Iterator[str]:
-        """The fields whose values a node computes with."""
+    def _operands(self, node: ast.AST) -> Iterator[Scalars]:
+        """The values of fields that a node computes with."""
         match node:
             case ast.Name(alias) if alias in self._references:
-                yield alias
+                yield self._read(self._references[alias])
+            case ast.Call(ast.Name("count"), [ast.Name(alias)]):
+                yield self._counts[self._references[alias]]
             case ast.Call(ast.Name("size")) | ast.Compare():
                 pass
             case _:
@@ -287,7 +306,7 @@ class Expression:
         return repr(text)[:80]
 
     def _error(self, problem: str) -> LatentsError:
-        return LatentsError(f"where={self.text!r:.200} {problem}.")
+        return LatentsError(f"{self.setting} {problem}.")
 
 
 def _dotted_name(name: str | None, quoted: str) -> str:

@@ -1,4 +1,4 @@
-"""The rows that `rows` or `exclude` lists: indices, a mask or keys, given directly or in a file."""
+"""The rows that `rows`, `exclude` or `skip_rows` lists: indices, a mask or keys, given directly or in a file."""
 
 import json
 import os
@@ -25,7 +25,7 @@ INDEX_HEADER = ROW
 
 
 def listed_rows(source: Source, argument: str, table: Table) -> Ints:
-    """The rising rows of `source.rows` or `source.exclude`, as `argument` says."""
+    """The rising rows of `source.rows`, `source.exclude` or `source.skip_rows`, as `argument` says."""
     given = getattr(source, argument)
     if isinstance(given, str | os.PathLike):
         file = _find_file(source, argument, given)

@@ -1,13 +1,14 @@
 """Read scalar fields of all selected rows, for filters and keys. It happens once per node; the result is cached."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from lightning_latents.arrays import Ints
 from lightning_latents.dataset.select.pieces import Pieces
+from lightning_latents.dataset.select.skipped import read_past_damage
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.base import Cells, Table
@@ -26,11 +27,52 @@ class Scalars:
     missing: Array
 
 
-def scan(table: Table, names: Sequence[str], selection: Selection) -> Iterator[tuple[Ints, dict[str, Cells]]]:
-    """The rows in pieces, with these fields located and no others."""
+@dataclass(frozen=True)
+class Reference:
+    """A stored field, and the members to follow within it: those of a decoded object, or one element of an array."""
+
+    name: str
+    members: tuple[str, ...] = ()
+
+
+@dataclass
+class Columns:
+    """Some fields of some rows, located. Each is read when it is first asked for."""
+
+    table: Table
+    rows: Ints
+    located: Mapping[str, Cells]
+    allow_pickle: bool
+    _read: dict[Reference, Scalars] = field(default_factory=dict)
+
+    def read(self, reference: Reference) -> Scalars:
+        if reference not in self._read:
+            cells = self.located[reference.name]
+            scalars = read_scalars(self.table, reference.name, self.rows, cells, self.allow_pickle, reference.members)
+            self._read[reference] = scalars
+        return self._read[reference]
+
+    def size(self, name: str) -> Ints:
+        return self.located[name].spans.sizes
+
+
+def scan_columns(
+    table: Table, names: Sequence[str], selection: Selection, allow_pickle: bool, skipped: Ints | None = None
+) -> Iterator[Columns]:
+    return (Columns(table, rows, located, allow_pickle) for rows, located in scan(table, names, selection, skipped))
+
+
+def scan(
+    table: Table, names: Sequence[str], selection: Selection, skipped: Ints | None = None
+) -> Iterator[tuple[Ints, dict[str, Cells]]]:
+    """The rows in pieces, with these fields located and no others. Those in `skipped` may be damaged."""
+
+    def locate(rows: Ints) -> dict[str, Cells]:
+        return table.locate(rows, names) if names else {}
+
     pieces = Pieces(selection, SCAN_BYTES, first_rows=32)
     for rows in pieces:
-        located = table.locate(rows, names) if names else {}
+        located = locate(rows) if skipped is None else read_past_damage(locate, rows, skipped, selection)
         size = sum(int(cells.spans.sizes.sum()) for cells in located.values())
         pieces.saw(max(size, 1))
         yield rows, located

@@ -1,15 +1,14 @@
 """Apply `rows`, `exclude` and `where`, in that order: a filter never reads a row that the lists leave out."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
-from functools import cache
+from collections.abc import Iterator
 
 import numpy as np
 
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Source
 from lightning_latents.dataset.select.downloads import announce_scan
-from lightning_latents.dataset.select.expression import Expression, Reference
+from lightning_latents.dataset.select.expression import Expression
 from lightning_latents.dataset.select.listed import listed_rows
 from lightning_latents.dataset.select.pieces import in_pieces
 from lightning_latents.dataset.select.row_lists import (
@@ -20,9 +19,9 @@ from lightning_latents.dataset.select.row_lists import (
     keep_cached,
     keep_listed,
 )
-from lightning_latents.dataset.select.scan import Scalars, read_scalars, scan
+from lightning_latents.dataset.select.scan import scan_columns
 from lightning_latents.dataset.views import identity
-from lightning_latents.formats.base import Cells, Table
+from lightning_latents.formats.base import Table
 from lightning_latents.storage.cache.cache import Cache
 
 _VERSION = 1  # of the meaning of filters
@@ -37,20 +36,11 @@ def select_rows(source: Source, table: Table, where: Expression | None) -> Kept:
     key = f"{_VERSION} where {where.text!a} {listed} {values}"
 
     def passing() -> Iterator[Ints]:
-        announce_scan(f"where={where.text!r:.200}", source, table, where.names, kept.selection)
-        for rows, located in scan(table, where.names, kept.selection):
-            yield _passing(where, table, rows, located, source.allow_pickle)
+        announce_scan(where.setting, source, table, where.names, kept.selection)
+        for columns in scan_columns(table, where.names, kept.selection, source.allow_pickle):
+            yield columns.rows[np.broadcast_to(where.passes(columns), columns.rows.shape)]
 
     return keep_cached(Cache.of(source), key, passing)
-
-
-def _passing(where: Expression, table: Table, rows: Ints, located: Mapping[str, Cells], allow_pickle: bool) -> Ints:
-    @cache
-    def read(reference: Reference) -> Scalars:
-        return read_scalars(table, reference.name, rows, located[reference.name], allow_pickle, reference.members)
-
-    passes = where.evaluate(read, lambda name: located[name].spans.sizes)
-    return rows[np.flatnonzero(np.broadcast_to(passes, rows.shape))]
 
 
 def _listed(source: Source, table: Table) -> Kept:

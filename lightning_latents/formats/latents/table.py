@@ -70,7 +70,7 @@ def open_manifest(location: Location, source: Source) -> Table:
             )
         shards = [listed[name] for name in chosen]
     # A selection may leave out exactly the rows of a lost shard, so then a shard is missed only when it is read.
-    if source.rows is None and source.exclude is None:
+    if source.rows is None and source.exclude is None and source.skip_rows is None:
         _check_present(folder, shards)
     files = [_ShardFile(folder, shard, manifest.fields) for shard in shards]
     return ManifestTable(location.label if chosen else folder.label, manifest, shards, files)

@@ -124,7 +124,7 @@ def open_with_other_ranks(sources: Sequence[Source], open_: Callable[[], Result]
 
 def _urls(source: Source) -> list[str]:
     joins = [join for join in as_list(source.join) if isinstance(join, Join)]
-    paths = [*as_list(source.path), source.rows, source.exclude]
+    paths = [*as_list(source.path), source.rows, source.exclude, source.skip_rows]
     for join in joins:
         paths += as_list(join.path)
     return [path for path in paths if isinstance(path, str) and is_url(path)]

@@ -115,7 +115,7 @@ class DefaultReader:
         having = np.concatenate([rows[self._presence.mask(rows, self._presence.locate(rows))] for rows in pieces])
         if len(having):
             return having
-        for rows, located in scan(self._source.table, self.stored_names, self._source.selection):
+        for rows, located in scan(self._source.table, self.stored_names, self._source.served):
             having = rows[self._presence.mask(rows, located)]
             if len(having):
                 break
