@@ -140,6 +140,8 @@ class Lanes:
         lanes = [ascii((lane.source, lane.bucket, lane.rows)) for lane in self.recipe.lanes]
         if self.recipe.settings.bucket_by is not None:
             facts["buckets"] = digest_texts(lanes)
+        for name in ("sizes", "budget", "multiple", "per_step") if self.recipe.buckets else ():
+            facts[f"Buckets({name}=)"] = getattr(self.recipe.buckets, name)
         return facts
 
     def check_resume(self, saved: State) -> None:

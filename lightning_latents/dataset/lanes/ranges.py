@@ -41,6 +41,11 @@ def settle_edges(
     largest = min(numbers.largest, _truncated_length(buckets, output))
     if isinstance(buckets.edges, int):
         edges = saved or equal_edges(_sample(list(measured.values())), buckets.edges, largest)
+        if buckets.sizes:
+            raise LatentsError(
+                f"Buckets(sizes=) names ranges by their upper bounds, but with edges={buckets.edges} those depend on "
+                f"the data, and differ in validation. Give edges={list(edges)}, which are this data's, or use budget=."
+            )
         return (*edges, largest) if largest > edges[-1] else edges
 
     edges = tuple(buckets.edges or ())
