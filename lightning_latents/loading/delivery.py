@@ -20,13 +20,13 @@ class Delivery:
     """Hands out the batches of one run of the pipeline, and counts the rows that were skipped in it."""
 
     def __init__(
-        self, lanes: Lanes, options: Options, training: bool, device: torch.device | None, epoch_rows: int
+        self, lanes: Lanes, options: Options, training: bool, device: torch.device | None, epoch_items: int
     ) -> None:
         self.pins = options.pin_memory and torch.cuda.is_available()
         self._options = options
         self._training = training
         self._device = device
-        self._epoch_rows = epoch_rows
+        self._epoch_rows = round(epoch_items * lanes.rows_per_item)
         self._device_transforms = BatchFunctions(options.device_transforms, training, lanes.outputs)
         self._skipped = 0
         self._skipper = skipper(lanes)
@@ -54,6 +54,8 @@ class Delivery:
             batch.pop("_seed", None)
         if finished.valid is not None:
             self._keep_valid(batch, finished.valid)
+        if finished.loss_weight is not None:
+            self._add_loss_weight(batch, finished.loss_weight)
         if options.as_tuple is not None:
             batch = _as_tuple(batch, options.as_tuple)
         return batch
@@ -73,6 +75,14 @@ class Delivery:
         if "_valid" not in batch:
             batch["_valid"] = valid if self._device is None else self._to_device(valid)
 
+    def _add_loss_weight(self, batch: Any, weight: float) -> None:
+        if not isinstance(batch, MutableMapping):
+            raise LatentsError(
+                f"loss_weight gives its number in `_loss_weight`, but the dataset, the transforms or collate_fn gave a "
+                f"{type(batch).__name__}. Let them give a dict. For a tuple, use as_tuple with '_loss_weight' in it."
+            )
+        batch["_loss_weight"] = torch.full((), weight, dtype=torch.float32, device=self._device or "cpu")
+
     def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self._device, non_blocking=self.pins)
 
@@ -84,7 +94,8 @@ class Delivery:
                 "PrecomputeLatents. Leave such rows out with where= or exclude=."
             )
         if not self._skipped:
-            consequence = "Another row takes its place." if self._training else "It is left out."
+            is_replaced = self._training and self._options.pack is None
+            consequence = "Another row takes its place." if is_replaced else "It is left out."
             warn(f"{self._skipper} skipped {skipped[0]}. {consequence}")
         self._skipped += len(skipped)
         if self._skipped > max_skipped * self._epoch_rows:

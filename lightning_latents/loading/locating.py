@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_latents.arrays import Ints
-from lightning_latents.dataset.batch.chunk import Allocate, Batch, Chunk
+from lightning_latents.config import Pack
+from lightning_latents.dataset.batch.chunk import Batch, Chunk
+from lightning_latents.dataset.batch.tensors import Allocate
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.loading.options import Options
 from lightning_latents.order.plans.plan import Draws, Plan
+from lightning_latents.order.plans.training import TrainingPlan
 
 # Each chunk has this many times the batches of the one before, up to the bounds below.
 _GROWTH = 4
@@ -33,6 +36,9 @@ class Located:
     keys: list[int]  # one for each batch
     chunk: Chunk
     pad_longest: bool
+    pack: Pack | None  # if the rows are packed as they are copied
+    counts: Ints | None  # what each row counts for in `loss_weight`
+    unit_weights: list[float] | None  # for each batch, the loss weight of a count of 1
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -43,7 +49,9 @@ class Located:
 
     def copy(self, index: int, allocate: Allocate | None) -> Batch:
         start, stop = self.draws.bounds[index : index + 2]
-        return self.chunk.batch(start, stop, allocate, pad_longest=self.pad_longest)
+        if self.pack is None or self.draws.packs is None:
+            return self.chunk.batch(start, stop, allocate, pad_longest=self.pad_longest)
+        return self.chunk.packed_batch(start, stop, self.pack, self.draws.packs[start:stop], allocate)
 
 
 class Locator:
@@ -57,6 +65,7 @@ class Locator:
         self._needs_seeds = any(seed_users) or lanes.has_draws or bool(lanes.datasets)
         # A per-row transform may change a row's length, so its rows are padded afterwards, as they are collated.
         self._pad_longest = transform is None or options.collate_fn is not None
+        self._pack = options.pack if transform is None and options.collate_fn is None else None
 
         most_rows = min(len(lanes.sources), 2) * _MOST_ROWS  # each source pays NumPy's overhead anew
         most_bytes = _MOST_BYTES_IF_SLOW if lanes.locate_is_slow else _MOST_BYTES
@@ -67,14 +76,22 @@ class Locator:
 
         `on_drawn` gets the sources and the rows before any of their files is mapped.
         """
-        draws = plan.draw(np.arange(batches.start, batches.stop, batches.step))
+        numbers = np.arange(batches.start, batches.stop, batches.step)
+        draws = plan.draw(numbers)
         sources, rows = self.lanes.stored_rows(draws.lanes, draws.indices)
         seeds = plan.row_seeds(draws.lanes, draws.items, rows) if self._needs_seeds else rows
         if on_drawn:
             on_drawn(sources, rows)
         chunk = self._chunk(sources, rows, seeds)
         keys = draws.batch_keys.tolist()
-        return Located(plan, batches, draws, sources, rows, seeds, keys, chunk, self._pad_longest)
+        counts = None
+        unit_weights = None
+        if self.lanes.loss_counts:
+            counts = self.lanes.loss_counts.of_draws(plan.recipe, draws, chunk)
+            unit_weights = _unit_weights(plan, numbers)
+        return Located(
+            plan, batches, draws, sources, rows, seeds, keys, chunk, self._pad_longest, self._pack, counts, unit_weights
+        )
 
     def next_count(self, last: Located) -> int:
         """How many batches the chunk after this one should have."""
@@ -88,3 +105,10 @@ class Locator:
 
     def _chunk(self, sources: Ints, rows: Ints, seeds: Ints) -> Chunk:
         return self.lanes.chunk(sources, rows, seeds if self.training else None)
+
+
+def _unit_weights(plan: Plan, batches: Ints) -> list[float]:
+    """Frameworks take the mean over a step's batches, which the first factor undoes."""
+    layout = plan.layout
+    batches_per_step = layout.batches_per_step if isinstance(plan, TrainingPlan) else layout.world_size
+    return [batches_per_step / count if count else 0.0 for count in plan.step_counts(batches).tolist()]

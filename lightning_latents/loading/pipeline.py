@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lightning_latents.dataset.batch.chunk import Allocate
+from lightning_latents.dataset.batch.tensors import Allocate
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.loading.delivery import Delivery
 from lightning_latents.loading.locating import Located, Locator
@@ -63,7 +63,7 @@ class Pipeline:
         epoch_rows: int,
         worker_init_fn: Function | None,
     ) -> Generator[Any, None, None]:
-        """Yield these batches of the plan. `epoch_rows` is about how many rows this rank reads in a whole epoch."""
+        """Yield these batches of the plan. This rank reads about `epoch_rows` rows or packs in a whole epoch."""
         prefetcher = ShardPrefetcher(self._cached_shards, plan, batches, ranks_per_node)
         deliver = Delivery(self._lanes, self._options, self._training, device, epoch_rows)
         pinned = PinnedMemory(device) if deliver.pins else None
@@ -117,7 +117,7 @@ class Pipeline:
         next_head_start: _HeadStart,
     ) -> Threads:
         allocate: Allocate | None = None
-        batch_bytes = plan.largest_batch * self._lanes.row_bytes
+        batch_bytes = plan.largest_batch * self._lanes.item_bytes
         if pinned and not self._finisher.works_on_rows:
             allocate = pinned
         elif needs_recycler(batch_bytes):

@@ -16,7 +16,8 @@ from queue import SimpleQueue
 
 import torch
 
-from lightning_latents.dataset.batch.chunk import Allocate, Batch
+from lightning_latents.dataset.batch.chunk import Batch
+from lightning_latents.dataset.batch.tensors import Allocate
 from lightning_latents.errors import LatentsError
 from lightning_latents.loading.locating import Located
 

@@ -1,11 +1,12 @@
 """What the transforms share: finding fields in a batch, and treating a list of rows like a stacked tensor."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from lightning_latents.config import Pack
 from lightning_latents.config.values import as_list, shortened
 from lightning_latents.errors import LatentsError, suggest
 from lightning_latents.transforms.noise import check_seeds
@@ -81,6 +82,12 @@ class Transform:
                     "Whatever adds or removes rows must do the same to '_seed'."
                 )
         return seeds
+
+    def _refuse_packed(self, names: Iterable[str], packs: Mapping[str, Pack] | None, way_out: str) -> None:
+        """The loader tells in `packs` which fields it has packed."""
+        for name in names:
+            if name in (packs or {}):
+                raise self._error(f"field {name!r} is packed, so its rows no longer lie apart. {way_out}")
 
     def _dim(self, name: str, stacked: torch.Tensor, axis: int) -> int:
         """The dimension of `stacked` that is a row's `axis`."""

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 
-from lightning_latents.config import Pad
+from lightning_latents.config import Pack, Pad
 from lightning_latents.config.values import flag, one_of, whole
 from lightning_latents.dataset.batch.padding import mask_name
 from lightning_latents.transforms.base import Batch, Rows, Transform, apply, movable, viewed_as
@@ -46,8 +46,14 @@ class RandomCrop(Transform):
         self.stream = self.fields[0] if stream is None else str(stream)
 
     def __call__(
-        self, batch: Batch, *, training: bool = True, _pads: Mapping[str, Pad] | None = None
+        self,
+        batch: Batch,
+        *,
+        training: bool = True,
+        _pads: Mapping[str, Pad] | None = None,
+        _packs: Mapping[str, Pack] | None = None,
     ) -> dict[str, Any]:
+        self._refuse_packed(self.fields, _packs, "Crop it before it is packed, with Field(crop=).")
         columns = {name: self._rows(batch, name) for name in self.fields}
         if not training and self.in_eval == "whole":
             return dict(batch)

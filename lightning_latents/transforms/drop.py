@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from lightning_latents.config import Pad
+from lightning_latents.config import Pack, Pad
 from lightning_latents.config.values import number, plain
 from lightning_latents.errors import examples, suggest, warn
 from lightning_latents.transforms.base import Batch, Constant, Transform, movable, viewed_as
@@ -57,9 +57,15 @@ class DropCondition(Transform):
         self._warned: set[str] = set()
 
     def __call__(
-        self, batch: Batch, *, training: bool = True, _pads: Mapping[str, Pad] | None = None
+        self,
+        batch: Batch,
+        *,
+        training: bool = True,
+        _pads: Mapping[str, Pad] | None = None,
+        _packs: Mapping[str, Pack] | None = None,
     ) -> dict[str, Any]:
         """A copy of the batch with the nulls in it. The loader tells in `_pads` how it padded each field."""
+        self._refuse_packed(self.fields, _packs, "Put the null in with a per-row transform, which runs before packing.")
         columns = {name: self._get(batch, name) for name in self.fields}
         if self.indicator in batch:
             raise self._error(f"the batch already has a field {self.indicator!r}. Give indicator another name.")

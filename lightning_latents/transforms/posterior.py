@@ -1,15 +1,19 @@
 """`SamplePosterior`: a fresh latent from a stored mean and spread."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal
 
 import torch
 
+from lightning_latents.config import Pack
 from lightning_latents.config.values import flag, one_of, whole
 from lightning_latents.transforms.base import Batch, Transform, apply, float_dtypes
 from lightning_latents.transforms.noise import keyed_randn
 
 # The bounds that the common VAEs put on their own output.
 _LOGVAR_RANGE = (-30.0, 20.0)
+_POSITION_STRIDE = 0x2545F4914F6CDD1D  # any large odd number
 
 
 class SamplePosterior(Transform):
@@ -45,7 +49,10 @@ class SamplePosterior(Transform):
                 f"spread_field is the field itself, {field!r}. Leave it out to use two halves of an axis."
             )
 
-    def __call__(self, batch: Batch, *, training: bool = True) -> dict[str, Any]:
+    def __call__(
+        self, batch: Batch, *, training: bool = True, _packs: Mapping[str, Pack] | None = None
+    ) -> dict[str, Any]:
+        pack = self._pack(batch, _packs or {})
         stored = self._rows(batch, self.field)
         if self.spread_field is None:
             means = apply(lambda stacked: self._halves(stacked)[0], stored)
@@ -53,13 +60,37 @@ class SamplePosterior(Transform):
         else:
             means = stored
             spreads = self._rows(batch, self.spread_field)
-        if training or self.sample_in_eval:
+        if not training and not self.sample_in_eval:
+            latents = apply(self._mean_alone, means)
+        elif pack:
+            latents = apply(partial(self._sample_packs, batch, pack), means, spreads)
+        else:
             seeds = self._seeds(batch, self.field, self.spread_field or self.field)
             latents = apply(self._sample, means, spreads, seeds)
-        else:
-            latents = apply(self._mean_alone, means)
         others = {name: values for name, values in batch.items() if name != self.spread_field}
         return others | {self.field: latents}
+
+    def _pack(self, batch: Batch, packs: Mapping[str, Pack]) -> Pack | None:
+        """How the loader has packed the field, if it has."""
+        pack = packs.get(self.field)
+        if self.spread_field is not None and pack != packs.get(self.spread_field):
+            raise self._error(f"only one of {self.field!r} and {self.spread_field!r} is packed. Give both to Pack.")
+        if pack and self.spread_field is None:
+            stacked = self._get(batch, self.field)
+            if self._dim(self.field, stacked, self.axis) == self._dim(self.field, stacked, pack.axis):
+                raise self._error(
+                    f"field {self.field!r} is packed along axis {pack.axis}, which therefore cannot hold the mean and "
+                    f"the {self.spread}. Set axis to that of the channels."
+                )
+        return pack
+
+    def _sample_packs(self, batch: Batch, pack: Pack, mean: torch.Tensor, spread: torch.Tensor) -> torch.Tensor:
+        """Each token draws from its row's seed and its place in that row, so its companions change nothing."""
+        row_seeds = self._seeds(batch)[self._get(batch, "segment_ids") - 1]
+        seeds = row_seeds + self._get(batch, "position_ids") * _POSITION_STRIDE
+        dim = self._dim(self.field, mean, pack.axis)
+        tokens = self._sample(mean.movedim(dim, 1).flatten(0, 1), spread.movedim(dim, 1).flatten(0, 1), seeds.flatten())
+        return tokens.reshape(*seeds.shape, *tokens.shape[1:]).movedim(1, dim).contiguous()
 
     def _halves(self, stacked: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         dim = self._dim(self.field, stacked, self.axis)

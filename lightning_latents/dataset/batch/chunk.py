@@ -1,15 +1,24 @@
 """The rows of several batches, located and checked together, then copied out batch by batch."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
 
 from lightning_latents.arrays import Bytes, Ints
+from lightning_latents.config import Pack
+from lightning_latents.dataset.batch.packing import Packer
 from lightning_latents.dataset.batch.padding import is_elastic, pad_cells
-from lightning_latents.dataset.batch.tensors import as_tensor, convert_cells, shape_of, to_tensors, torch_dtype
+from lightning_latents.dataset.batch.tensors import (
+    Allocate,
+    as_tensor,
+    convert_cells,
+    shape_of,
+    to_tensors,
+    torch_dtype,
+)
 from lightning_latents.dataset.batch.texts import Texts
 from lightning_latents.dataset.fields.field import Values, ValueType, merge_values
 from lightning_latents.dataset.fields.reader import SourceReader
@@ -18,9 +27,6 @@ from lightning_latents.formats.base import Cells
 from lightning_latents.order.groups import groups
 
 Batch = dict[str, Any]
-# Gives so many bytes to gather into: recycled, pinned, or shared with the parent process. A batch keeps a tensor's
-# storage, by which PyTorch tracks pinned memory.
-Allocate = Callable[[int], Bytes | torch.Tensor]
 
 _LARGEST_SMALL_ROW = 16
 
@@ -91,13 +97,31 @@ class Chunk:
     def batch(self, start: int, stop: int, allocate: Allocate | None = None, *, pad_longest: bool = True) -> Batch:
         batch: Batch = {}
         for name in self._outputs:
-            if name in self._fixed:
-                batch[name] = self._fixed[name].take(start, stop, allocate)
-            elif name in self._texts:
-                batch[name] = self._texts[name].take(start, stop) or self._refuse_text(name, start, stop)
-            else:
-                batch |= self._take_uneven(name, start, stop, allocate, pad_longest)
+            batch |= self._take(name, start, stop, allocate, pad_longest)
         return batch
+
+    def packed_batch(self, start: int, stop: int, pack: Pack, packs: Ints, allocate: Allocate | None) -> Batch:
+        """The same with the packed fields end to end. `packs` gives each row's pack."""
+        cells = {name: self.cells(name)[start:stop] for name, output in self._outputs.items() if output.pack}
+        packer = Packer(pack, cells, packs, int(packs[-1]) + 1, lambda place: self.describe(start + place))
+        batch: Batch = {}
+        for name, output in self._outputs.items():
+            if output.pack:
+                batch[name] = packer.field(name, *_torch_dtypes(output), allocate)
+            else:
+                batch |= self._take(name, start, stop, allocate, pad_longest=True)
+        return batch | packer.segments()
+
+    def cells(self, name: str) -> Cells:
+        """Where the rows of a field of arrays lie."""
+        return cast(Cells, self._values[name])
+
+    def _take(self, name: str, start: int, stop: int, allocate: Allocate | None, pad_longest: bool) -> Batch:
+        if name in self._fixed:
+            return {name: self._fixed[name].take(start, stop, allocate)}
+        if name in self._texts:
+            return {name: self._texts[name].take(start, stop) or self._refuse_text(name, start, stop)}
+        return self._take_uneven(name, start, stop, allocate, pad_longest)
 
     def _locate(self, seeds: Ints | None) -> None:
         """Ask each source for its rows, and put the answers in the chunk's order."""

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from lightning_latents.arrays import Ints
-from lightning_latents.dataset.batch.chunk import Allocate, Batch, Chunk
+from lightning_latents.dataset.batch.chunk import Batch, Chunk
+from lightning_latents.dataset.batch.tensors import Allocate
 from lightning_latents.dataset.fields.field import ValueType
 from lightning_latents.dataset.fields.reader import SourceReader
 

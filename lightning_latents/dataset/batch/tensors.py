@@ -1,6 +1,6 @@
 """Convert between raw bytes and tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -8,6 +8,10 @@ import torch
 from lightning_latents.arrays import Bytes, Ints
 from lightning_latents.formats.base import Cells
 from lightning_latents.storage.memory.spans import Spans
+
+# Gives so many bytes to gather into: recycled, pinned, or shared with the parent process. A batch keeps a tensor's
+# storage, by which PyTorch tracks pinned memory.
+Allocate = Callable[[int], Bytes | torch.Tensor]
 
 _IN_NUMPY = {
     getattr(torch, name): np.dtype(name)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lightning_latents.arrays import Ints
-from lightning_latents.config import Field, Pad
+from lightning_latents.config import Field, Pack, Pad
 from lightning_latents.dataset.batch.tensors import as_tensor, convert_cells, raw_bytes, to_cells, torch_dtype
 from lightning_latents.dataset.batch.texts import Texts
 from lightning_latents.dataset.fields.missing import advise_on_missing, describe_missing, where_setting
@@ -39,6 +39,7 @@ class ValueType:
 
     shape: tuple[int | None, ...] | None = None  # before padding; None for values that are not arrays of one rank
     pad: Pad | None = None
+    pack: Pack | None = None  # if it is one of the packed fields
     stacked: bool = False  # all rows of a batch have one shape
     declared_uneven: bool = False
     marks_documents: bool = False  # it is the `position_ids` that `documents` adds

@@ -38,14 +38,16 @@ class FieldSchema:
 
 
 def schema_of(name: str, output: ValueType) -> dict[str, FieldSchema]:
-    """What an output field puts in a batch: itself and, if it is padded, its mask."""
+    """What an output field puts in a batch: itself and, if it is padded or packed, what tells its rows apart."""
     if output.cast is None:
         return {name: FieldSchema(_PYTHON_TYPES[output.kind], None)}
     dtype = torch_dtype(output.cast)
     if output.marks_documents:
-        tokens = FieldSchema(dtype, output.shape)
-        others = {"cu_seqlens": FieldSchema(torch.int32, (None,)), "max_seqlen": FieldSchema(int, None)}
-        return {name: tokens, "segment_ids": tokens, **others}
+        return _segment_schemas(output.shape)
+    if output.pack and output.shape:
+        shape = list(output.shape)
+        shape[output.pack.axis] = output.pack.length
+        return {name: FieldSchema(dtype, tuple(shape)), **_segment_schemas((output.pack.length,))}
     if output.pad is None or output.shape is None:
         return {name: FieldSchema(dtype, output.shape)}
     length = None if isinstance(output.pad.length, str) else output.pad.length
@@ -127,6 +129,12 @@ def _check_mask_names(outputs: Mapping[str, ValueType]) -> None:
                 "Pad(mask=False)."
             )
         taken.add(mask)
+
+
+def _segment_schemas(shape: _CommonShape | None) -> dict[str, FieldSchema]:
+    ids = FieldSchema(torch.int64, shape)
+    bounds = FieldSchema(torch.int32, (None,))
+    return {"position_ids": ids, "segment_ids": ids, "cu_seqlens": bounds, "max_seqlen": FieldSchema(int, None)}
 
 
 def _size_of_first_row(reader: SourceReader, name: str) -> int:

@@ -11,8 +11,10 @@ from lightning_latents.dataset.dataset import LatentDataset, file_sets, opened_s
 from lightning_latents.dataset.digests import digest_texts
 from lightning_latents.dataset.lanes.arrangement import Arrangement
 from lightning_latents.dataset.lanes.buckets import Bucketing
+from lightning_latents.dataset.lanes.counts import LossCounts
 from lightning_latents.dataset.lanes.index import SourceBuckets, one_bucket
 from lightning_latents.dataset.lanes.outputs import warn_of_sizes, within_buckets
+from lightning_latents.dataset.lanes.packs import item_bytes, packed_outputs, with_packs
 from lightning_latents.dataset.lanes.rows import SourceLanes, source_lanes, warn_of_idle_repeats
 from lightning_latents.dataset.split.leaks import TodaysSource, refuse_leaks
 from lightning_latents.errors import LatentsError
@@ -42,7 +44,7 @@ class Lanes:
         settings = Settings(arrangement.seed, arrangement.shuffle, arrangement.epoch_size)
         self.sources = opened_sources(dataset)
         self.readers = dataset._readers
-        self.outputs = dataset._outputs
+        self.outputs = packed_outputs(dataset._outputs, self.readers, arrangement)
         self.datasets = [source.dataset for source in self.sources if source.dataset is not None]  # the user's own
 
         self._bucketing = None if arrangement.bucket_by is None else Bucketing(self.readers, self.outputs, arrangement)
@@ -63,11 +65,23 @@ class Lanes:
                 self.recipe = self._bucketing.added_to(self.recipe)
                 warn_of_sizes(dataset, self.outputs, self._bucketing)
             self.outputs = within_buckets(self.outputs, self.readers, self._bucketing)
+        self.recipe = with_packs(self.recipe, self._selections, self.readers, arrangement)
+        self.loss_counts = None
+        if arrangement.loss_weight is not None:
+            self.loss_counts = LossCounts(arrangement.loss_weight, self.readers, self.outputs, arrangement.training)
+            self.recipe = self.loss_counts.added_to(self.recipe, self._selections)
         self.row_bytes = max(sum(output.row_bytes for output in self.outputs.values()), 1)
+        self.item_bytes = max(sum(map(item_bytes, self.outputs.values())), 1)  # of a row, or of a pack
         release_maps(dataset)
         for found in buckets:
             for files in found.files:
                 files.release()
+
+    @property
+    def rows_per_item(self) -> float:
+        """How many rows a pack holds on average, or 1 where there are no packs."""
+        packed = [lane for lane in self.recipe.lanes if lane.packing]
+        return sum(lane.rows for lane in packed) / sum(lane.items for lane in packed) if packed else 1
 
     @property
     def has_draws(self) -> bool:
@@ -121,7 +135,7 @@ class Lanes:
     def facts(self) -> dict[str, object]:
         """What all ranks must agree on about the sources. Names and paths may differ between nodes."""
         weights = shares([source.weight for source in self.recipe.sources])
-        facts: dict[str, object] = {}
+        facts: dict[str, object] = {"loss_weight": self._arrangement.loss_weight}
         for number, source in enumerate(self.recipe.sources):
             content = source.content
             assert content is not None
@@ -135,6 +149,8 @@ class Lanes:
             facts[f"source {number} skip_rows"] = source.skipped and source.skipped.digest
             if content.buckets is not None:
                 facts[f"source {number} rows in each bucket"] = content.buckets
+            if content.lengths is not None:
+                facts[f"source {number} lengths of the packed rows"] = content.lengths
             for shards, order in content.shard_orders.items():
                 facts[f"source {number} order of the shards {shards}"] = IfKnown(order)
         lanes = [ascii((lane.source, lane.bucket, lane.rows)) for lane in self.recipe.lanes]

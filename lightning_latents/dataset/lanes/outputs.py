@@ -36,7 +36,7 @@ def within_buckets(
         if output.cast is not None and bucketing is not None:
             output = _with_rare_shapes(name, output, readers, bucketing)
             output = _stacked_if_even(name, output, readers, bucketing)
-        if output.pad:
+        if output.pad or output.pack:
             _check_other_axes(name, output, readers, bucketing)
         if type(output.pad) is Pad and output.pad.length == "bucket":
             output = _with_bounds(name, output, bucketing)
@@ -91,10 +91,12 @@ def _stacked_if_even(name: str, output: ValueType, readers: Sequence[SourceReade
 def _check_other_axes(
     name: str, output: ValueType, readers: Sequence[SourceReader], bucketing: Bucketing | None
 ) -> None:
-    """The rows of a batch may differ in the padded axis alone."""
-    assert output.pad is not None
-    axis = output.pad.axis
-    if output.shape is not None and output.shape.count(None) < 2:
+    """The rows of a batch may differ in the padded or packed axis alone."""
+    joining = output.pad or output.pack
+    assert joining is not None
+    axis = joining.axis
+    verb, adjective = ("Pad", "padded") if output.pad else ("Pack along", "packed")
+    if output.shape is not None and _without(output.shape, axis).count(None) < 2:
         return
     opening_sample = [(reader, reader.sample) for reader in readers if len(reader.sample)]
     for sample in _samples(readers, bucketing) if bucketing else [opening_sample]:
@@ -102,8 +104,8 @@ def _check_other_axes(
         if len({_without(shape, axis) for shape in shapes}) > 1:
             way_out = "add a field that tells them apart to bucket_by" if bucketing else "use bucket_by"
             raise LatentsError(
-                f"Field {name!r} has the shapes {examples(sorted(shapes))}, which differ beyond the padded axis "
-                f"{axis}. Pad another axis, or {way_out}."
+                f"Field {name!r} has the shapes {examples(sorted(shapes))}, which differ beyond the {adjective} axis "
+                f"{axis}. {verb} another axis, or {way_out}."
             )
 
 

@@ -132,9 +132,10 @@ class Feed(ABC):
             warn_of_model_parallelism()
         if plan.repeated_rows and not self._has_warned_of_repeats:
             self._has_warned_of_repeats = True
+            unit = "pack" if self.options.pack else "row"
             warn(
                 f"The last rows cannot give each of {plan.layout.world_size} ranks a batch, so {plan.repeated_rows} "
-                "row(s) are repeated to keep the ranks in step. With metadata=True, `_valid` is false for them."
+                f"{unit}(s) are repeated to keep the ranks in step. With metadata=True, `_valid` is false for them."
             )
         epoch_rows = len(self.whole_plan()) * plan.layout.batch_size
         if plan.recipe.has_bucket_sizes:

@@ -192,8 +192,9 @@ class TrainingFeed(Feed):
             return
         self._has_logged_dropped_rows = True
         tails = [f"{rows} of {bucket!r}" for bucket, rows in dropped.items()]
+        unit = "packs" if self.options.pack else "rows"
         logger.warning(
-            f"drop_last=True leaves {sum(dropped.values()):,} rows of {len(dropped)} bucket(s) out of this epoch "
+            f"drop_last=True leaves {sum(dropped.values()):,} {unit} of {len(dropped)} bucket(s) out of this epoch "
             f"({', '.join(tails[:_MOST_LISTED_BUCKETS])}). drop_last=False serves them all."
         )
 

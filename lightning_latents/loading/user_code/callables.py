@@ -31,7 +31,8 @@ class BatchFunctions:
         self._training = training
         # `DropCondition` pads a short null as its field is padded, and `RandomCrop` finds a field's mask.
         pads = {name: output.pad for name, output in outputs.items() if output.pad}
-        offered = {"training": training, "_pads": pads}
+        packs = {name: output.pack for name, output in outputs.items() if output.pack}
+        offered = {"training": training, "_pads": pads, "_packs": packs}
         self._calls: list[tuple[Function, dict[str, object]]] = []
         for function in functions:
             arguments = {name: value for name, value in offered.items() if names_argument(function, name)}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from lightning_latents.dataset.batch.chunk import Batch
@@ -18,8 +19,10 @@ from lightning_latents.loading.options import Options
 from lightning_latents.loading.user_code.callables import BatchFunctions, seed_cpu_generators
 from lightning_latents.loading.user_code.collate import collate
 from lightning_latents.loading.user_code.items import WholeBatch
+from lightning_latents.loading.user_code.packs import PackedRows
 from lightning_latents.loading.user_code.rows import Row, RowTransform
 from lightning_latents.order.hashing import hash_int
+from lightning_latents.transforms import RandomCrop
 
 Metadata = dict[str, torch.Tensor]  # the `METADATA_FIELDS` of a batch
 
@@ -33,6 +36,7 @@ class Finished:
     seeds: torch.Tensor | None  # for `device_transforms`
     skipped: Sequence[str]  # a note on each row that the transform skipped
     valid: torch.Tensor | None = None  # with `pad_eval`, in case the user's code has dropped it from the batch
+    loss_weight: float | None = None
 
 
 class Finisher:
@@ -45,7 +49,8 @@ class Finisher:
         self._batch_transforms = BatchFunctions(options.batch_transforms, locator.training, locator.lanes.outputs)
         self._wants_seeds = bool(options.batch_transforms or options.device_transforms)
         self._collate_fn = options.collate_fn or (collate_items if self._lanes.datasets else None)
-        self.works_on_rows = options.row_transform(locator.training) is not None or self._collate_fn is not None
+        self._has_transform = options.row_transform(locator.training) is not None
+        self.works_on_rows = self._has_transform or self._collate_fn is not None
         self.runs_user_code = self.works_on_rows or bool(options.batch_transforms)
 
         outputs = self._lanes.outputs
@@ -53,10 +58,13 @@ class Finisher:
         self._added_fields = options.added_fields(locator.training)
         adds_fields = bool(self._added_fields) or self._wants_seeds
         self._has_documents = any(output.marks_documents for output in outputs.values())
-        self._has_work = self.works_on_rows or adds_fields or self._has_documents
+        self._has_work = self.works_on_rows or adds_fields or self._has_documents or bool(options.loss_weight)
         self._pads_batches = options.pads(locator.training)
         if self._pads_batches and options.as_tuple is not None and "_valid" not in options.as_tuple:
             raise LatentsError("pad_eval marks the rows that fill a batch in `_valid`. Add '_valid' to as_tuple.")
+        if options.loss_weight and options.as_tuple is not None and "_loss_weight" not in options.as_tuple:
+            raise LatentsError("loss_weight gives its number in `_loss_weight`. Add '_loss_weight' to as_tuple.")
+        _refuse_late_crops(options)
         taken = sorted(set(METADATA_FIELDS) & set(outputs))
         if adds_fields and taken:
             raise LatentsError(f"The loader adds {taken}, which the data also has. Rename it with fields=.")
@@ -77,14 +85,18 @@ class Finisher:
             seed_cpu_generators(hash_int(key))
 
         try:
-            if rows:
-                batch = self._collate(rows, metadata)
+            loss_weight = self._loss_weight(located, index, rows)
+            if rows and self._options.pack:
+                batch = self._collate_packs(located, index, rows, metadata)
+            elif rows:
+                batch = self._collate([row.value for row in rows], metadata)
             elif self._added_fields:
                 batch = batch | {name: metadata[name] for name in self._added_fields}
             if self._has_documents and isinstance(batch, dict):
                 batch = with_segments(batch)
             batch = self._batch_transforms(batch, seeds)
-            return Finished(batch, key, seeds, skipped, metadata["_valid"] if self._pads_batches else None)
+            valid = metadata["_valid"] if self._pads_batches else None
+            return Finished(batch, key, seeds, skipped, valid, loss_weight)
         except LatentsError:
             raise
         except Exception as error:
@@ -94,14 +106,55 @@ class Finisher:
                 f"{type(error).__name__}: {error}{hint}"
             ) from error
 
-    def _collate(self, rows: list[Row], metadata: Metadata) -> Any:
-        values = [row.value for row in rows]
+    def _loss_weight(self, located: Located, index: int, rows: list[Row]) -> float | None:
+        """It counts the rows as they have turned out. That keeps the gradient the same on any layout."""
+        counter = self._lanes.loss_counts
+        if counter is None or located.counts is None or located.unit_weights is None:
+            return None
+        if not rows:
+            return int(located.counts[located.places(index)].sum()) * located.unit_weights[index]
+
+        count = 0
+        for row in rows:
+            if row.valid:
+                found = counter.of_result(row.value) if self._has_transform else None
+                count += self._count_as_read(located, row) if found is None else found
+        return count * located.unit_weights[index]
+
+    def _count_as_read(self, located: Located, row: Row) -> int:
+        assert located.counts is not None
+        if row.index == located.draws.indices[row.place]:
+            return int(located.counts[row.place])
+        counts = located.plan.recipe.lanes[located.draws.lanes[row.place]].counts  # for a substitute
+        return 1 if counts is None else int(counts.take(np.array([row.index]))[0])
+
+    def _collate_packs(self, located: Located, index: int, rows: list[Row], metadata: Metadata) -> Any:
+        pack = self._options.pack
+        assert pack is not None
+        assert located.draws.packs is not None
+        count = int(located.draws.packs[located.places(index)][-1]) + 1
+        packs = located.draws.packs[[row.place for row in rows]]
+        packed = PackedRows(pack, [row.value for row in rows], packs, count, partial(self._describe, metadata))
+        if self._collate_fn:
+            return self._collate_fn(packed.by_pack())
+        return packed.batch(partial(self._collate, metadata=metadata))
+
+    def _collate(self, values: list[Any], metadata: Metadata) -> Any:
         if self._collate_fn:
             return self._collate_fn(values[0].value if isinstance(values[0], WholeBatch) else values)
         return collate(values, self._row_transform.list_paths, self._pads, partial(self._describe, metadata))
 
     def _describe(self, metadata: Metadata, place: int) -> str:
         return self._lanes.describe(int(metadata["_source"][place]), int(metadata["_row"][place]))
+
+
+def _refuse_late_crops(options: Options) -> None:
+    for function in (*options.batch_transforms, *options.device_transforms):
+        if isinstance(function, RandomCrop) and options.loss_weight in function.fields:
+            raise LatentsError(
+                f"loss_weight counts {options.loss_weight!r} before RandomCrop shortens it, so the weight would be "
+                "wrong. Crop it with Field(crop=), or use loss_weight='rows'."
+            )
 
 
 def _metadata_of_rows(rows: list[Row]) -> Metadata:

@@ -29,6 +29,8 @@ class Row:
     row: int
     seed: int
     valid: bool
+    place: int = 0  # in its chunk, where a substitute has that of the skipped row
+    index: int = 0  # in its lane
 
     @property
     def metadata(self) -> dict[str, int]:
@@ -50,24 +52,28 @@ class RowTransform:
     def __call__(self, located: Located, index: int, batch: Batch) -> tuple[list[Row], list[str]]:
         """The batch's rows, of which there is at least one, and a note on each row that was skipped."""
         places = located.places(index)
-        columns = (located.sources, located.rows, located.seeds, located.draws.valid)
-        sources, rows, seeds, valid = (column[places].tolist() for column in columns)
-        given = list(map(Row, self._items(batch, sources, rows, seeds), sources, rows, seeds, valid))
+        columns = (located.sources, located.rows, located.seeds, located.draws.valid, located.draws.indices)
+        sources, rows, seeds, valid, indices = (column[places].tolist() for column in columns)
+        values = self._items(batch, sources, rows, seeds)
+        given = list(map(Row, values, sources, rows, seeds, valid, range(places.start, places.stop), indices))
+        is_packed = self._options.pack is not None
 
         kept = []
         skipped = []
-        for place, row in enumerate(given, places.start):
+        for row in given:
             try:
                 kept.append(self._apply(row))
             except SkipRow as skip:
                 if row.valid:
                     reason = f": {skip}" if skip.args else ""
                     skipped.append(self._describe(row) + reason)
-                if self._locator.training:
-                    kept.append(self._substitute(located, place, row))
+                if self._locator.training and not is_packed:
+                    kept.append(self._substitute(located, row))
+        if self._locator.training and is_packed:
+            kept = self._without_empty_packs(located, given, kept)
         if not kept:
-            kept.append(self._substitute(located, places.start, replace(given[0], valid=False)))
-        if self._options.pads(self._locator.training):
+            kept.append(self._substitute(located, replace(given[0], valid=False)))
+        if self._options.pads(self._locator.training) and not is_packed:
             kept += [self._as_filling(kept[-1])] * (len(given) - len(kept))
         return kept, skipped
 
@@ -139,9 +145,19 @@ class RowTransform:
         """A transformed row once more, in the place of a skipped one. The transform may have moved `_valid`."""
         return self._apply(replace(row, value=self._read(row.source, row.row, row.seed), valid=False))
 
-    def _substitute(self, located: Located, place: int, skipped: Row) -> Row:
+    def _without_empty_packs(self, located: Located, given: list[Row], kept: list[Row]) -> list[Row]:
+        """A skipped row is left out of its pack, since another might not fit. Only an empty pack gets a substitute."""
+        packs = located.draws.packs
+        assert packs is not None
+        firsts = {packs[row.place]: row for row in reversed(given)}
+        emptied = firsts.keys() - {packs[row.place] for row in kept}
+        substitutes = [self._substitute(located, firsts[pack]) for pack in sorted(emptied)]
+        return sorted(kept + substitutes, key=lambda row: row.place)
+
+    def _substitute(self, located: Located, skipped: Row) -> Row:
         """Another row of the same lane, which the transform accepts. It is the same one on any layout."""
         plan = located.plan
+        place = skipped.place
         lanes = located.draws.lanes[place : place + 1]
         items = located.draws.items[place : place + 1]
         for attempt in range(_MOST_SUBSTITUTES):
@@ -151,7 +167,7 @@ class RowTransform:
             seed = int(plan.row_seeds(lanes, items, rows)[0])
             value = self._read(skipped.source, row, seed)
             with suppress(SkipRow):
-                return self._apply(replace(skipped, value=value, row=row, seed=seed))
+                return self._apply(replace(skipped, value=value, row=row, seed=seed, index=index))
         raise LatentsError(
             f"{skipper(self._lanes)} skipped {self._describe(skipped)} and {_MOST_SUBSTITUTES} substitutes for it. "
             "Mend it, or leave such rows out with where= or exclude=."

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_latents.dataset.batch.chunk import Allocate
+from lightning_latents.dataset.batch.tensors import Allocate
 from lightning_latents.errors import LatentsError
 from lightning_latents.loading.frameworks.internals import stop_workers
 from lightning_latents.loading.locating import Locator

@@ -18,8 +18,7 @@ import numpy as np
 import torch
 
 from lightning_latents.arrays import Bytes
-from lightning_latents.dataset.batch.chunk import Allocate
-from lightning_latents.dataset.batch.tensors import as_tensor
+from lightning_latents.dataset.batch.tensors import Allocate, as_tensor
 from lightning_latents.errors import LatentsError
 from lightning_latents.storage.memory.maps import MAP_FAILED, libc
 

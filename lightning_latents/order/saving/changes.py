@@ -102,6 +102,8 @@ def _data_change(old: SourceFacts, new: SourceFacts) -> str | None:
 
 
 def _bucket_change(old: SourceFacts, new: SourceFacts, before: dict[str, int], after: dict[str, int]) -> str | None:
+    if old.content and new.content and old.content.lengths != new.content.lengths:
+        return "has other lengths in the fields that are packed"
     if before != after and before.keys() == after.keys() == {""}:
         return f"had {before['']:,} packs and now has {after['']:,}" if old.rows == new.rows else None
     if before != after:

@@ -19,6 +19,7 @@ class Content:
     # A digest of some shards in any order -> one of the same shards in their order.
     shard_orders: Mapping[str, str]
     buckets: str | None = None  # which row is in which bucket, where there are several
+    lengths: str | None = None  # the room that each row takes, where rows are packed
 
     def changed_fields(self, other: "Content") -> list[str]:
         return [*_differing(self.fields, other.fields), *_differing(self.joined, other.joined)]

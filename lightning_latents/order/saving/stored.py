@@ -37,7 +37,7 @@ _KNOWN_KEYS = {
         *("key", "name", "rows", "fingerprint", "weight", "content", "held_out"),
         *("schedule", "repeats", "row_weights", "skip_rows"),
     },
-    "content": {"selection", "fields", "joined", "shard_orders", "buckets"},
+    "content": {"selection", "fields", "joined", "shard_orders", "buckets", "lengths"},
     "held_out": {
         *("fraction", "seed", "subsample"),
         *("stored_rows", "kept_rows", "kept_checksum", "examples", "rows", "shards"),

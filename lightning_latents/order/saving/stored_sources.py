@@ -66,6 +66,7 @@ def _dump_content(content: Content) -> dict[str, Any]:
         joined=dict(content.joined) or None,
         shard_orders=dict(content.shard_orders) or None,
         buckets=content.buckets,
+        lengths=content.lengths,
     )
 
 
@@ -76,6 +77,7 @@ def _load_content(saved: Saved) -> Content:
         joined=dict(saved.get("joined", {})),
         shard_orders=dict(saved.get("shard_orders", {})),
         buckets=saved.get("buckets"),
+        lengths=saved.get("lengths"),
     )
 
 
