@@ -9,6 +9,7 @@ import tempfile
 import time
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,10 +19,27 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_latents import LatentDataModule
 from tests.support.data import numbered
 from tests.support.ranks import launch, run_ranks
+from tests.support.sequences import PACK, random_lengths, sequences
 from tests.trainer.judge import At, Judge, fit
 
 SOURCE_ROWS, GLOBAL_BATCH_SIZE = (301, 96), 24
 ROWS = sum(SOURCE_ROWS)
+
+
+@dataclass(frozen=True)
+class Run:
+    write: Callable  # makes a source from a folder, its number of rows and its first id
+    options: dict
+
+
+def uneven(folder, rows, first):
+    sequences(folder, random_lengths(rows, seed=first), first)
+
+
+RUNS = {
+    "plain": Run(numbered, {}),
+    "packed": Run(uneven, {"pack": PACK, "loss_weight": "labels"}),
+}
 
 
 @dataclass(frozen=True)
@@ -38,13 +56,13 @@ class Shape:
         return cls(nodes, per_node, rng.choice([1, 2]), rng.choice([0, 1, 2]), rng.randint(1, 5))
 
 
-def train(folder, shape, checkpoint, epochs):
+def train(folder, run, shape, checkpoint, epochs):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     os.chdir(folder)
     sources = [f"source{number}" for number in range(len(SOURCE_ROWS))]
     options = {"global_batch_size": GLOBAL_BATCH_SIZE, "drop_last": False, "metadata": True}
-    data = LatentDataModule(sources, val="val", num_workers=shape.workers, **options)
+    data = LatentDataModule(sources, val="val", num_workers=shape.workers, **options | RUNS[run].options)
     callbacks = [At(1, lambda _: Path("training").touch(), ["on_train_batch_start"])]
     if shape.save_every:
         callbacks.append(ModelCheckpoint("saved", "{step:06}", every_n_train_steps=shape.save_every, save_top_k=-1))
@@ -65,7 +83,7 @@ def newest_checkpoint(folder):
     return None, {"global_step": 0, "epoch": 0}
 
 
-def run_until_killed(folder, shape, rng):
+def run_until_killed(folder, run, shape, rng):
     """The clock starts with the first batch. The kill takes all ranks, or one, whose peers then fail."""
     world_size, delay = shape.nodes * shape.ranks_per_node, rng.uniform(0, 2.5)
     victims = rng.choice([range(world_size), [rng.randrange(world_size)]])
@@ -79,34 +97,29 @@ def run_until_killed(folder, shape, rng):
             processes[rank].kill()
 
     outcomes = launch(
-        train, world_size, folder, shape, newest_checkpoint(folder)[0], -1, nodes=shape.nodes, meanwhile=kill
+        train, world_size, folder, run, shape, newest_checkpoint(folder)[0], -1, nodes=shape.nodes, meanwhile=kill
     )
     assert (folder / "training").exists() and any(outcome.exit_code == -9 for outcome in outcomes), outcomes
     (folder / "training").unlink()
     return f"killed {len(victims)} rank(s) after {delay:.2f} s"
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-    rng = random.Random(args.seed)
+def has_faults(run, kills, rng):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        numbered(folder / "val", 30)
+        RUNS[run].write(folder / "val", 30, 0)
         for number, rows in enumerate(SOURCE_ROWS):
-            numbered(folder / f"source{number}", rows, first=sum(SOURCE_ROWS[:number]))
-        for kill in range(1, args.kills + 1):
+            RUNS[run].write(folder / f"source{number}", rows, sum(SOURCE_ROWS[:number]))
+        for kill in range(1, kills + 1):
             shape = Shape.draw(rng)
-            what = run_until_killed(folder, shape, rng)
+            what = run_until_killed(folder, run, shape, rng)
             print(
                 f"{kill:2}. {shape}: {what}; saved up to step {newest_checkpoint(folder)[1]['global_step']}", flush=True
             )
         path, checkpoint = newest_checkpoint(folder)
         epochs = checkpoint["epoch"] + 2
-        steps = run_ranks(train, 2, folder, Shape(1, 2), path, epochs)[0]
-        (unstopped,) = run_ranks(train, 1, folder, Shape(), None, epochs)
+        steps = run_ranks(train, 2, folder, run, Shape(1, 2), path, epochs)[0]
+        (unstopped,) = run_ranks(train, 1, folder, run, Shape(), None, epochs)
 
     trained = Counter((epoch, row) for epoch, rows, _ in steps for row in rows)
     due = Counter((epoch, row) for epoch in range(epochs) for row in range(ROWS))
@@ -115,10 +128,20 @@ def main():
         len(steps) - len(unstopped)
     )
     print(
-        f"{args.kills} kills, {epochs} epochs, {len(steps)} steps: {repeated} rows repeated, {lost} lost. "
+        f"{run}: {kills} kills, {epochs} epochs, {len(steps)} steps: {repeated} rows repeated, {lost} lost. "
         f"{differing} steps differ from an unstopped run in their rows or learning rate."
     )
     return bool(repeated or lost or differing)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", nargs="+", choices=list(RUNS), default=list(RUNS))
+    parser.add_argument("--kills", type=int, default=20, help="in each run")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    failed = [run for run in args.runs if has_faults(run, args.kills, random.Random(args.seed))]
+    return bool(failed)
 
 
 if __name__ == "__main__":
