@@ -12,7 +12,7 @@ from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import scale, speed
+from benchmarks import scale, speed, uneven
 from benchmarks.processes import Servers, TaskFailed
 from benchmarks.report import Report
 from benchmarks.run import FULL, QUICK, Run
@@ -23,7 +23,11 @@ _WORKLOADS = {workload.name: workload for workload in (DIT, SD, EMB)}
 _FOR_EACH_WORKLOAD = {part.__name__: part for part in (speed.formats, speed.variants)}
 _ONCE = {
     part.__name__: part
-    for part in (speed.tokens, speed.files, speed.cold, speed.loop, scale.billion, scale.shards, scale.epochs)
+    for part in (
+        *(speed.tokens, speed.files, speed.cold, speed.loop),
+        *(scale.billion, scale.shards, scale.epochs),
+        *(uneven.packs, uneven.pack_index),
+    )
 }
 
 
