@@ -3,7 +3,6 @@
 import copy
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -24,7 +23,6 @@ from lightning_latents.dataset.split.hold_out import record_held_out, split_sour
 from lightning_latents.errors import LatentsError, examples, printable, warn
 from lightning_latents.order.groups import groups
 from lightning_latents.order.saving.records import HeldOut, Split
-from lightning_latents.order.selection import Selection
 from lightning_latents.storage.files.fileset import FileSet
 from lightning_latents.storage.memory.page_hints import available_memory
 from lightning_latents.storage.remote.openings import open_with_other_ranks
@@ -187,24 +185,24 @@ def warn_once(dataset: LatentDataset, message: str) -> None:
         warn(message)
 
 
-def hold_out(dataset: LatentDataset, fraction: float, seed: int) -> tuple[LatentDataset, LatentDataset]:
+def hold_out(dataset: LatentDataset, split: Split) -> tuple[LatentDataset, LatentDataset]:
     """Split every source into rows to train on and rows held out. Both keep the whole dataset's schema."""
-    split = Split(fraction, seed)
     sources = opened_sources(dataset)
-    training_rows, held_rows = split_sources(sources, split)
-    training = _with_selections(dataset, training_rows)
+    training_sides, held_sides = split_sources(sources, split)
+    training = _with_sources(dataset, training_sides)
     training._held_out = [
-        record_held_out(source, digests, split, held, len(sources))
-        for source, digests, held in zip(sources, dataset._digests, held_rows, strict=True)
+        record_held_out(source, digests, split, held.selection, len(sources))
+        for source, digests, held in zip(sources, dataset._digests, held_sides, strict=True)
     ]
-    return training, _with_selections(dataset, held_rows)
+    release_maps(training)
+    return training, _with_sources(dataset, held_sides)
 
 
-def _with_selections(dataset: LatentDataset, selections: Sequence[Selection]) -> LatentDataset:
+def _with_sources(dataset: LatentDataset, sources: Sequence[OpenSource]) -> LatentDataset:
     result = copy.copy(dataset)
     result._readers = [copy.copy(reader) for reader in dataset._readers]
-    for reader, selection in zip(result._readers, selections, strict=True):
-        reader.source = replace(reader.source, selection=selection)
+    for reader, source in zip(result._readers, sources, strict=True):
+        reader.source = source
     return result
 
 

@@ -156,7 +156,7 @@ def _some_rows(selection: Selection) -> bytes:
         indices = np.arange(selection.count)
     else:
         indices = np.arange(_FINGERPRINTED_ROWS) * (selection.count - 1) // (_FINGERPRINTED_ROWS - 1)
-    return selection.rows(indices).astype("<i8").tobytes()
+    return selection.rows(indices).astype("<i8").tobytes() + selection.digest.encode()
 
 
 def _content_digests(table: Table, kept: Kept) -> tuple[bytes, bytes]:

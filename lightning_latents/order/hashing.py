@@ -36,6 +36,7 @@ class Stream(IntEnum):
     SHARES = 22
     STAGE = 23
     SKIPPED = 24
+    SPLIT_BY = 25
 
 
 def hash_int(*parts: int) -> int:

@@ -15,6 +15,7 @@ class Selection(ABC):
     """Some of a table's rows, `count` in all."""
 
     count: int
+    digest = ""  # of a choice that depends on each row's value, and so could change between any sampled rows
 
     @abstractmethod
     def rows(self, indices: Ints) -> Ints:
@@ -134,6 +135,7 @@ def subsampled(rows: Selection, fraction: float | None) -> Selection:
 
 
 def split_rows(rows: Selection, split: Split) -> tuple[Selection, Selection]:
-    """The rows to train on, and those that are held out."""
+    """The rows to train on, and those that are held out, by their places."""
+    assert split.by is None
     key = hash_int(Stream.HOLD_OUT, split.seed)
     return Rest(rows, split.fraction, key), Share(rows, split.fraction, key)

@@ -48,6 +48,7 @@ class LatentData:
         predict: Sources | None = None,
         val_fraction: float | None = None,
         split_seed: int = 0,
+        split_by: str | None = None,
         batch_size: Mapping[int, int] | int | None = None,
         global_batch_size: Mapping[int, int] | int | None = None,
         eval_batch_size: int | None = None,
@@ -93,6 +94,8 @@ class LatentData:
             predict: The same for prediction.
             val_fraction: Hold out this share of `train` for validation.
             split_seed: Decides which rows are held out. It is independent of `seed`.
+            split_by: A field, "_key" or "_row". A hash of its value decides whether a row is held out, so rows that
+                share a value stay together, and no filter or growth of the data moves a row to the other side.
             batch_size: Rows per rank and batch. A mapping `{step: rows}` changes it at those steps.
             global_batch_size: Instead, rows per optimizer step, over all ranks and accumulated batches. It may
                 be such a mapping too.
@@ -134,7 +137,7 @@ class LatentData:
         super().__init__()
         self._options = Options.among(arguments)
         given = {"train": train, "val": val, "test": test, "predict": predict}
-        self._splits = Splits(given, val_fraction, split_seed)
+        self._splits = Splits(given, val_fraction, split_seed, split_by)
         self._eval_batch_size = None if eval_batch_size is None else whole("eval_batch_size", eval_batch_size)
         self._global_batch_size = global_batch_size
         self._ranks = given_ranks(rank, world_size)

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from lightning_latents import LatentDataModule, LatentDataset, LatentWriter, SkipRow, Source
+from lightning_latents import LatentDataModule, LatentDataset, LatentWriter, Source
 from lightning_latents.cli import main
 from tests.writing.rows import expected_rows, read_rows, snapshot, write_rows
 
@@ -213,16 +213,10 @@ def test_a_misspelt_argument_is_told_before_the_pass(data, capsys):
     assert told.index("'idd'") < told.index("Verifying")
 
 
-def skip_nonfinite(row):
-    if not row["x"].isfinite():
-        raise SkipRow
-    return row
-
-
 def test_the_advice_for_a_run_under_way_keeps_its_order_and_its_split(tmp_path, capsys):
     data = write_values(tmp_path / "data", id=torch.arange(100), x=1 / (torch.arange(100) - 3))
     assert main(["verify", str(data), "--bad-rows", str(tmp_path / "bad.txt")]) == 1
-    assert re.search("out of a new run.*\nDo not add that to a run under way.*\n.*SkipRow", capsys.readouterr().out)
+    advice = re.search("out of a new run.*\nFor a run under way.*skip_rows='(.*)'", capsys.readouterr().out)
 
     def ids(loader):
         return [row for batch in loader for row in batch["id"].tolist()]
@@ -230,7 +224,7 @@ def test_the_advice_for_a_run_under_way_keeps_its_order_and_its_split(tmp_path, 
     before = LatentDataModule(data, batch_size=4, val_fraction=0.2)
     batches = iter(before.train_dataloader())
     next(batches)
-    after = LatentDataModule(data, batch_size=4, val_fraction=0.2, transform=skip_nonfinite)
+    after = LatentDataModule(Source(data, skip_rows=advice[1]), batch_size=4, val_fraction=0.2)
     after.load_state_dict(before.state_dict())
     planned = ids(batches)
     served = ids(after.train_dataloader())
@@ -238,6 +232,15 @@ def test_the_advice_for_a_run_under_way_keeps_its_order_and_its_split(tmp_path, 
     assert [old for old, new in zip(planned, served, strict=True) if old != new] == [3]
     assert ids(after.val_dataloader()) == held_out
     assert not set(served) & set(held_out)
+
+
+def test_skipped_rows_are_not_checked_again_and_stay_on_the_list(verify, data, tmp_path):
+    (data / THIRD_SHARD).unlink()
+    config = tmp_path / "source.yaml"
+    config.write_text(f"path: {data}\nskip_rows: {list(range(16, 24))}")
+    assert (verify(config)["ok"], verify(config)["rows"]) == (True, 32)
+    config.write_text(f"path: {data}\nskip_rows: [2, 16]")
+    assert listed(verify(config)) == [2, *range(16, 24)]
 
 
 def write_parquet(path, values):

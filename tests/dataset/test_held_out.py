@@ -283,8 +283,8 @@ def test_sources_that_reach_one_table_of_samples_by_joins_get_a_warning(tmp_path
     assert len(caught) == 1
     assert f"So {len(held(data) & trained(data))} of its rows" in str(caught[0].message)
 
-    train = [replace(source, where="name % 10 != 0") for source in sources]
-    data = module(train, val=replace(sources[1], where="name % 10 == 0"), val_fraction=None)
+    assert "key of the join as split_by" in str(caught[0].message)
+    data = module(sources, split_by="name")
     assert not held(data) & trained(data)
 
 

@@ -106,8 +106,9 @@ def test_evaluation_leaves_skipped_rows_out(source, bucket_by):
     assert served == [row for row in epoch(loader(source, mode="eval", bucket_by=bucket_by)) if row not in bad]
 
 
-def test_the_validation_split_stays(source):
-    settings = {"val_fraction": 0.2, "batch_size": 8, "drop_last": False}
+@pytest.mark.parametrize("split_by", [None, "id"])
+def test_the_validation_split_stays(source, split_by):
+    settings = {"val_fraction": 0.2, "split_by": split_by, "batch_size": 8, "drop_last": False}
     first = LatentDataModule(source, **settings)
     held = epoch(first.val_dataloader())
     trained = epoch(first.train_dataloader())

@@ -26,7 +26,7 @@ def test_the_two_signatures_have_the_same_defaults():
     loaders = inspect.signature(LatentLoader).parameters
     assert ARGUMENTS.keys() - loaders.keys() == {
         *("train", "val", "test", "predict"),
-        *("val_fraction", "split_seed", "eval_batch_size"),
+        *("val_fraction", "split_seed", "split_by", "eval_batch_size"),
     }
     assert all(ARGUMENTS[name].default == loaders[name].default for name in ARGUMENTS.keys() & loaders.keys())
 

@@ -57,7 +57,7 @@ def read_run(args: argparse.Namespace) -> TracedRun:
         world_size = count_ranks(trainer)
 
     train = build_datasets(data["train"], args.allow_import)
-    splits = Splits({"train": train}, data.get("val_fraction"), data.get("split_seed", 0))
+    splits = Splits({"train": train}, data.get("val_fraction"), data.get("split_seed", 0), data.get("split_by"))
     (dataset,) = splits.open("train")
     options = default_options(**{name: value for name, value in data.items() if name in _ORDER_OPTIONS})
     batching = Batching(data.get("batch_size"), data.get("global_batch_size"))

@@ -30,7 +30,7 @@ def check_source(config: Source, *, allow_nonfinite: bool) -> Findings:
         # With a list of rows to leave out, our own format opens though a shard is lost.
         config = replace(config, exclude=())
     try:
-        source = open_source(config)
+        source = open_source(config).without_skipped()
     except LatentsError as error:
         findings.add_without_rows(str(error))
         # A filter or a join may have met a damaged shard, and can work once that is left out.
@@ -39,10 +39,16 @@ def check_source(config: Source, *, allow_nonfinite: bool) -> Findings:
                 _check_files_alone(config, findings, error)
         return findings
 
-    findings.excluded = listed_rows(config, "exclude", source.table)
+    findings.excluded = _left_out(config, source.table)
     _check_joins(source.table, findings)
     _check_rows(source, findings, allow_nonfinite)
     return findings
+
+
+def _left_out(config: Source, table: Table) -> Ints:
+    """The rows that the source's lists leave out already."""
+    excluded = listed_rows(config, "exclude", table)
+    return excluded if config.skip_rows is None else np.union1d(excluded, listed_rows(config, "skip_rows", table))
 
 
 def _check_rows(source: OpenSource, findings: Findings, allow_nonfinite: bool) -> None:
@@ -62,7 +68,7 @@ def _check_rows(source: OpenSource, findings: Findings, allow_nonfinite: bool) -
 
 def _check_files_alone(config: Source, findings: Findings, error: LatentsError) -> None:
     table = open_table(config)
-    findings.excluded = listed_rows(config, "exclude", table)
+    findings.excluded = _left_out(config, table)
     if not table.rows or not any(table.checksums(np.zeros(1, np.int64))):
         return
     # The cause may be a misspelt argument, and the pass may take hours.

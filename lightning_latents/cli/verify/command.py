@@ -1,4 +1,4 @@
-"""`lightning-latents verify`: check sizes, checksums and values, and list the bad rows for `Source(exclude=)`."""
+"""`lightning-latents verify`: check sizes, checksums and values, and list the bad rows for `exclude` or `skip_rows`."""
 
 import argparse
 import json
@@ -18,10 +18,6 @@ from lightning_latents.errors import examples
 
 _ROWS_NAMED = 8
 _PROBLEMS_PRINTED = 20
-_FOR_A_RUN_UNDER_WAY = (
-    "Do not add that to a run under way: its order would change, and val_fraction would hold out other rows.",
-    "For such a run, restore the damaged files. For NaN or infinity, raise SkipRow in a transform.",
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -108,7 +104,7 @@ def _report_lines(report: dict[str, Any], source: Source) -> Iterator[str]:
 
 def _advice(report: dict[str, Any], source: Source) -> Iterator[str]:
     yield f"To leave them out of a new run: Source(..., exclude={report['bad_rows_file']!r})"
-    yield from _FOR_A_RUN_UNDER_WAY
+    yield f"For a run under way, which exclude would reorder: Source(..., skip_rows={report['bad_rows_file']!r})"
     if source.subsample is not None and source.subsample < 1:
         yield "With exclude, subsample keeps other rows than those that were checked. Verify again without subsample."
     if not report["complete"]:

@@ -46,6 +46,9 @@ class FlatTable(View):
                 located[name] = self._cut(name, located[name], rows % self.parts)
         return located
 
+    def is_cut(self, name: str) -> bool:
+        return name in self._split
+
     def file_of(self, row: int) -> str:
         return self.inner.file_of(row // self.parts)
 

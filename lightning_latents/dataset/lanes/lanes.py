@@ -145,6 +145,7 @@ class Lanes:
             facts[f"source {number} weight"] = None if weights is None else weights[number]
             facts[f"source {number} weight schedule"] = source.schedule and digest_texts([repr(source.schedule)])
             facts[f"source {number} repeats"] = source.repeats
+            facts[f"source {number} split"] = source.held_out and str(source.held_out.split)
             facts[f"source {number} row_weight"] = source.row_weights
             facts[f"source {number} skip_rows"] = source.skipped and source.skipped.digest
             if content.buckets is not None:

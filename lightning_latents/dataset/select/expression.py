@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_latents.dataset.select.scan import Array, Columns, Reference, Scalars
+from lightning_latents.dataset.select.scan import Array, Columns, Reference, Scalars, find_reference
 from lightning_latents.errors import LatentsError, suggest
 from lightning_latents.formats.base import StoredField
 
@@ -132,24 +132,15 @@ class Expression:
         return f" {alias}.{method}{call}" if call else f" {alias}"
 
     def _reference(self, name: str) -> Reference:
-        """The longest start of a dotted name that is a stored field, and the members that follow it."""
-        parts = name.split(".")
-        for length in range(len(parts), 0, -1):
-            start = ".".join(parts[:length])
-            members = tuple(parts[length:])
-            if start not in self._fields:
-                continue
-            kind = self._fields[start].kind
-            if not members or kind == "object":
-                return Reference(start, members)
-            if kind == "array" and all(map(str.isdecimal, members)):
-                if len(members) > 1:
-                    raise self._error(f"gives {start!r} several indices. Give one, which counts through all axes")
-                return Reference(start, members)
-        raise self._error(
-            f"names {name!r}, which is not a stored field. {suggest(name, self._fields)} "
-            "Quote text, and put a name with spaces or signs in `backticks`"
-        )
+        reference = find_reference(name, self._fields)
+        if reference is None:
+            raise self._error(
+                f"names {name!r}, which is not a stored field. {suggest(name, self._fields)} "
+                "Quote text, and put a name with spaces or signs in `backticks`"
+            )
+        if len(reference.members) > 1 and self._fields[reference.name].kind == "array":
+            raise self._error(f"gives {reference.name!r} several indices. Give one, which counts through all axes")
+        return reference
 
     def _truth(self, node: ast.expr) -> Array:
         match node:

@@ -11,7 +11,7 @@ from lightning_latents.dataset.select.pieces import Pieces
 from lightning_latents.dataset.select.skipped import read_past_damage
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.base import Cells, Table
+from lightning_latents.formats.base import Cells, StoredField, Table
 from lightning_latents.order.selection import Selection
 
 SCAN_BYTES = 2**26  # formats that cannot map a row hold a copy of it
@@ -26,6 +26,11 @@ class Scalars:
     values: Array
     missing: Array
 
+    @property
+    def is_blank(self) -> Array:
+        """Missing, or an empty text, since a table cannot tell the two apart."""
+        return self.missing | (self.values == "") if self.values.dtype == object else self.missing
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -33,6 +38,20 @@ class Reference:
 
     name: str
     members: tuple[str, ...] = ()
+
+
+def find_reference(name: str, fields: Mapping[str, StoredField]) -> Reference | None:
+    """The longest start of a dotted name that is a stored field, and the members that follow it."""
+    parts = name.split(".")
+    for length in range(len(parts), 0, -1):
+        start = ".".join(parts[:length])
+        members = tuple(parts[length:])
+        if start not in fields:
+            continue
+        kind = fields[start].kind
+        if not members or kind == "object" or (kind == "array" and all(map(str.isdecimal, members))):
+            return Reference(start, members)
+    return None
 
 
 @dataclass

@@ -1,11 +1,12 @@
 """A hash of each row's value, by which equal values are found. `split_by` stores its results: none may change."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lightning_latents.arrays import Bytes, Ints
 from lightning_latents.order.hashing import Keys, hash_arrays
+from lightning_latents.storage.memory.spans import Spans
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -13,7 +14,33 @@ if TYPE_CHECKING:
 _BYTES_AT_ONCE = 2**18
 
 
-def hash_strings(data: Bytes, ends: Ints) -> Keys:
+def hash_spans(spans: Spans) -> Keys:
+    """Of texts in UTF-8, or of any bytes, where they lie."""
+    ends = np.cumsum(spans.sizes)
+    closing_zeros = ends + np.arange(len(ends))
+    return _hash_strings(np.delete(spans.joined(), closing_zeros), ends)
+
+
+def hash_scalars(values: np.ndarray[Any, Any]) -> Keys:
+    """Of whole numbers as their decimal digits, so that 7 in any dtype is "7". Objects count as their text."""
+    import pyarrow as pa
+
+    if values.dtype == object:
+        return hash_texts(pa.array(list(map(str, values))))
+    return hash_texts(pa.array(values.astype(np.uint8) if values.dtype == bool else values))
+
+
+def hash_texts(values: "pa.Array") -> Keys:
+    """Of the values as texts. There must be no null."""
+    import pyarrow as pa
+
+    texts = values.cast(pa.large_string())
+    _, offset_buffer, data_buffer = texts.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64, len(texts) + 1, 8 * texts.offset)
+    return _hash_strings(np.frombuffer(data_buffer, np.uint8)[offsets[0] :], offsets[1:] - offsets[0])
+
+
+def _hash_strings(data: Bytes, ends: Ints) -> Keys:
     """For strings that lie end to end, the sum of `hash(256 * place + byte)` over each one's bytes, modulo 2**64."""
     starts = np.append(0, ends[:-1])
     sums = np.zeros(len(ends), np.uint64)
@@ -28,13 +55,3 @@ def hash_strings(data: Bytes, ends: Ints) -> Keys:
         sums[first:stop] = running[own_ends] - running[own_starts]
         first = stop
     return sums
-
-
-def hash_texts(values: "pa.Array") -> Keys:
-    """`hash_strings` of texts in UTF-8, or of whole numbers in decimal digits. There must be no null."""
-    import pyarrow as pa
-
-    texts = values.cast(pa.large_string())
-    _, offset_buffer, data_buffer = texts.buffers()
-    offsets = np.frombuffer(offset_buffer, np.int64, len(texts) + 1, 8 * texts.offset)
-    return hash_strings(np.frombuffer(data_buffer, np.uint8)[offsets[0] :], offsets[1:] - offsets[0])

@@ -1,14 +1,17 @@
 """Split opened sources into rows to train on and rows for validation."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from lightning_latents.config import Source
 from lightning_latents.dataset.digests import Digests
 from lightning_latents.dataset.source import OpenSource
+from lightning_latents.dataset.split.by_value import SplitValues, split_by_value
 from lightning_latents.dataset.split.overlap import refuse_overlap
 from lightning_latents.dataset.split.shared_joins import warn_of_shared_joins
+from lightning_latents.dataset.views import View
 from lightning_latents.errors import LatentsError, examples, warn
 from lightning_latents.formats.base import spread
 from lightning_latents.order.saving.records import HeldOut, Split
@@ -20,26 +23,41 @@ _FEWEST_EXAMPLES = 8
 _EXAMPLES_IN_ALL = 2048
 
 
-def split_sources(sources: Sequence[OpenSource], split: Split) -> tuple[list[Selection], list[Selection]]:
-    """For each source the rows to train on, and the rows that are held out."""
-    sides = [split_rows(source.selection, split) for source in sources]
-    training = [rows for rows, _ in sides]
-    held = [rows for _, rows in sides]
+def split_sources(sources: Sequence[OpenSource], split: Split) -> tuple[list[OpenSource], list[OpenSource]]:
+    """Each source with its rows to train on, and each with its rows that are held out."""
+    sides = [_split_source(source, split) for source in sources]
+    training = [side.selection for side, _ in sides]
+    held = [side.selection for _, side in sides]
     if not all(rows.count for rows in training) or not any(rows.count for rows in held):
         counts = {source.name: source.selection.count for source in sources}
+        cause = "" if split.by is None else f" split_by={split.by!r} keeps each value on one side, so it needs many."
         raise LatentsError(
-            f"val_fraction={split.fraction} leaves no rows on one side of {counts}. Change the fraction, or give val= "
-            "in its place."
+            f"val_fraction={split.fraction} leaves no rows on one side of {counts}.{cause} Change the fraction, or "
+            "give val= in its place."
         )
-    refuse_overlap(sources, training, held)
+    refuse_overlap(sources, training, held, split.by)
     warn_of_shared_joins(sources, training, held)
-    flattened = [source.name for source in sources if source.config.flatten]
-    if flattened:
+    _warn_of_shared_parts(sources, split.by)
+    return [side for side, _ in sides], [side for _, side in sides]
+
+
+def _split_source(source: OpenSource, split: Split) -> tuple[OpenSource, OpenSource]:
+    if split.by is None:
+        training, held = split_rows(source.selection, split)
+    else:
+        training, held, files = split_by_value(source, split)
+        source = replace(source, table=View(source.table, [files]))
+    return replace(source, selection=training), replace(source, selection=held)
+
+
+def _warn_of_shared_parts(sources: Sequence[OpenSource], by: str | None) -> None:
+    flat = [source for source in sources if source.config.flatten]
+    cut = [source.name for source in flat if by is None or not SplitValues(source, by).keeps_sequences]
+    if cut:
         warn(
-            f"val_fraction holds out single rows, so with flatten=True the sequences of {examples(flattened)} are "
-            "split: validation sees parts of sequences that are trained on. To hold out whole sequences, give val= "
-            "files of its own, or give train and val opposite filters on a field that each sequence has once, such as "
-            'where="id % 10 != 0" and where="id % 10 == 0".'
+            f"val_fraction holds out single rows, so with flatten=True the sequences of {examples(cut)} are "
+            "split: validation sees parts of sequences that are trained on. To hold out whole sequences in a new run, "
+            'give split_by="_row", or split_by a field that each sequence has once.'
         )
     overlapping = [source.name for source in sources if _shared_tokens(source.config) > 1]
     if overlapping:
@@ -47,7 +65,6 @@ def split_sources(sources: Sequence[OpenSource], split: Split) -> tuple[list[Sel
             f"val_fraction holds out single blocks, and by their stride those of {examples(overlapping)} overlap: "
             "validation sees tokens that are trained on. Give val= files of its own."
         )
-    return training, held
 
 
 def _shared_tokens(source: Source) -> int:
@@ -59,7 +76,7 @@ def record_held_out(source: OpenSource, digests: Digests, split: Split, held: Se
     """What a state needs in order to refuse a later run that would train on `held`. `sources` is their number."""
     kept_rows = source.kept.selection.count
     listed = 0
-    if kept_rows < source.table.rows:
+    if kept_rows < source.table.rows or split.by is not None:
         listed = min(max(_EXAMPLES_IN_ALL // sources, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
     return HeldOut(
         split=split,

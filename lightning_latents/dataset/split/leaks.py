@@ -1,6 +1,7 @@
 """Refuse a resume that would train on rows that the saved run held out for validation.
 
 `val_fraction` picks rows by their place among the selected ones, so one row more or less moves every pick after it.
+With `split_by` it picks them by their value, so rows may come and go as long as the split and the values stay.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,9 +11,11 @@ from itertools import product
 import numpy as np
 
 from lightning_latents.arrays import Ints
+from lightning_latents.dataset.join.names import ROW
 from lightning_latents.dataset.select.pieces import in_pieces
 from lightning_latents.dataset.select.row_lists import checksum_of
 from lightning_latents.dataset.source import OpenSource, fingerprint_of
+from lightning_latents.dataset.split.by_value import SplitValues
 from lightning_latents.dataset.split.landmarks import LandmarkSearch, Sightings
 from lightning_latents.errors import LatentsError, examples, warn
 from lightning_latents.order.recipe import SourceFacts
@@ -24,9 +27,10 @@ from lightning_latents.order.selection import AllRows, Run, Selection, split_row
 _MOST_COMPARED = 16
 
 _WAYS_OUT = (
-    "on_data_change does not allow this. Restore the rows, the filters, val_fraction and split_seed of the saved run. "
-    "To leave bad rows out, raise SkipRow for them in transform. To add data, give it as a source of its own. To give "
-    "up the old validation rows, start a new run from the checkpoint's weights alone."
+    "on_data_change does not allow this. Restore the rows, the filters, val_fraction, split_seed and split_by of the "
+    "saved run. To leave bad rows out, give them as Source(skip_rows=). To add data, give it as a source of its own. "
+    "To give up the old validation rows, start a new run from the checkpoint's weights alone. If that run has split_by "
+    'a field or "_key", its filters and files may change freely.'
 )
 
 
@@ -44,6 +48,7 @@ def refuse_leaks(saved: Sequence[SourceFacts], today: Sequence[TodaysSource]) ->
     """Raise where a leak is shown or likely. Where the state cannot tell, warn."""
     matches = match_sources(saved, [source.facts for source in today])
     _warn_of_late_split(saved, today)
+    _warn_of_wider_split(saved, today)
     # Sources that overlap an unchanged one were refused when they were opened.
     unchanged = {now: then for now, then in matches.items() if _is_unchanged(saved[then], today[now].facts)}
     changed = sorted(set(range(len(saved))) - set(unchanged.values()))
@@ -79,6 +84,17 @@ def _warn_of_late_split(saved: Sequence[SourceFacts], today: Sequence[TodaysSour
         )
 
 
+def _warn_of_wider_split(saved: Sequence[SourceFacts], today: Sequence[TodaysSource]) -> None:
+    """All sources of a run have one split."""
+    old = saved[0].held_out
+    new = today[0].facts.held_out
+    if old and new and old.split != new.split and new.split.keeps_out(old.split):
+        warn(
+            f"val_fraction was {old.split.fraction} and is now {new.split.fraction}, so some of the rows that are now "
+            "held out may have been trained on. For a sound validation, restore it."
+        )
+
+
 def _is_akin(old: SourceFacts, new: SourceFacts) -> bool:
     """Whether two sources of version 2 have one name, or one field with the same content."""
     assert old.content is not None
@@ -97,13 +113,21 @@ def _check(old: SourceFacts, new: TodaysSource, search: LandmarkSearch, is_forer
     assert old.content is not None
     assert new.facts.content is not None
     has_same_size = held_out.stored_rows == new.opened.table.rows
-    if is_forerunner and old.content.is_reordered(new.facts.content):
+    is_reordered = old.content.is_reordered(new.facts.content)
+    shares_a_field = old.content.shares_a_digest(new.facts.content)
+    if held_out.split.by not in (None, ROW):
+        if has_same_size and shares_a_field and not is_reordered:  # The rows lie where they did.
+            _refuse_training_on(np.array(held_out.examples, np.int64), new, held_out.split)
+        if _keeps_out(new, held_out.split):
+            return None
+        is_akin = is_forerunner or shares_a_field or search.find(held_out, old.content.fields).shifts
+        return _check_values(held_out.split, new) if is_akin else None
+    if is_forerunner and is_reordered:
         raise _leak(new, "has its shards in another order, which moves them")
 
     sightings = search.find(held_out, old.content.fields)
     shifts = sightings.shifts
     is_sure = bool(shifts) and not sightings.is_any_lost
-    shares_a_field = old.content.shares_a_digest(new.facts.content)
     if has_same_size and (shares_a_field or is_forerunner) and not shifts:
         shifts = frozenset([0])
         is_sure = shares_a_field or not held_out.row_landmarks
@@ -118,9 +142,31 @@ def _check(old: SourceFacts, new: TodaysSource, search: LandmarkSearch, is_forer
     return None
 
 
+def _keeps_out(new: TodaysSource, saved: Split) -> bool:
+    return new.facts.held_out is not None and new.facts.held_out.split.keeps_out(saved)
+
+
+def _check_values(saved: Split, new: TodaysSource) -> str | None:
+    """Raise if `new` trains on a value that `saved` held out, or return what is in doubt."""
+    assert saved.by is not None
+    try:
+        pieces = SplitValues(new.opened, saved.by).sides(new.opened.selection, saved)
+        leaked = next((rows[is_held] for rows, is_held in pieces if is_held.any()), np.zeros(0, np.int64))
+    except LatentsError:
+        return f"Source {new.facts.name!r} lacks values of {saved.by!r}, by which the saved run held rows out."
+    _refuse_training_on(leaked, new, saved)
+    return None
+
+
 def _refuse_held_out_rows(saved: HeldOut, new: TodaysSource, sightings: Sightings, shift: int) -> bool:
     """Raise if `new` trains on a held-out row, which now lies `shift` rows later. False if some are not known."""
     kept = _saved_kept_rows(saved, new.opened)
+    if saved.split.by == ROW:
+        if shift or not _keeps_out(new, saved.split):
+            candidates = AllRows(saved.stored_rows) if kept is None else subsampled(kept, saved.subsample)
+            for rows, is_held in SplitValues(new.opened, ROW).sides(candidates, saved.split):
+                _refuse_training_on(rows[is_held & sightings.may_have_moved(rows, shift)] + shift, new, saved.split)
+        return True
     if kept is not None and not shift and _is_split_alike(saved, new):
         return True
     if kept is not None:
@@ -166,7 +212,7 @@ def _refuse_training_on(held: Ints, new: TodaysSource, split: Split) -> None:
         return
     problem = f"would now train on {new.opened.describe(int(trained[0]))}"
     if new.facts.held_out is None or new.facts.held_out.split != split:
-        problem += f", which val_fraction={split.fraction} with split_seed={split.seed} held out"
+        problem += f", which {split} held out"
     raise _leak(new, problem)
 
 

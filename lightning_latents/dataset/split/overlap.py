@@ -12,6 +12,7 @@ from functools import cache
 import numpy as np
 
 from lightning_latents.arrays import Ints
+from lightning_latents.dataset.join.names import ROW
 from lightning_latents.dataset.select.pieces import in_pieces
 from lightning_latents.dataset.source import OpenSource
 from lightning_latents.dataset.views import main_table
@@ -54,7 +55,9 @@ class _Placement:
             yield rows, starts, stops
 
 
-def refuse_overlap(sources: Sequence[OpenSource], training: Sequence[Selection], held: Sequence[Selection]) -> None:
+def refuse_overlap(
+    sources: Sequence[OpenSource], training: Sequence[Selection], held: Sequence[Selection], split_by: str | None
+) -> None:
     """`training` and `held` are the two sides of each source."""
     if len(sources) < 2:
         return
@@ -77,16 +80,20 @@ def refuse_overlap(sources: Sequence[OpenSource], training: Sequence[Selection],
             overlaps = (held_stops[nearest] > starts) & (held_starts[nearest] < stops)
             if overlaps.any():
                 first = int(overlaps.argmax())
-                raise _overlap_error(sources, number, int(rows[first]), int(holders[nearest[first]]))
+                raise _overlap_error(sources, number, int(rows[first]), int(holders[nearest[first]]), split_by)
 
 
-def _overlap_error(sources: Sequence[OpenSource], trainer: int, row: int, holder: int) -> LatentsError:
+def _overlap_error(sources: Sequence[OpenSource], trainer: int, row: int, holder: int, by: str | None) -> LatentsError:
+    one = sources[holder]
+    other = sources[trainer]
+    cause = "val_fraction splits each on its own" if by is None else f"give them different values of split_by={by!r}"
+    numbers_alike = by != ROW and one.stored_digest == other.stored_digest
+    value = f'split_by="{ROW}"' if numbers_alike else "split_by a field that has the same value in both"
     return LatentsError(
-        f"Sources {holder} ({sources[holder].name!r}) and {trainer} ({sources[trainer].name!r}) share rows, and "
-        f"val_fraction splits each on its own. So rows that source {holder} holds out would be trained on in source "
-        f"{trainer}, such as {sources[trainer].describe(row)}. Give each row to one source only, as in "
-        'where="label != 1" and where="label == 1" with a weight for each. Or give val= in place of val_fraction, and '
-        "leave its rows out of every source."
+        f"Sources {holder} ({one.name!r}) and {trainer} ({other.name!r}) share rows, and {cause}. So rows that source "
+        f"{holder} holds out would be trained on in source {trainer}, such as {other.describe(row)}. Give {value}, "
+        'which puts a row on the same side in each. Or give each row to one source only, as in where="label != 1" and '
+        'where="label == 1". Or give val= in place of val_fraction, and leave its rows out of every source.'
     )
 
 

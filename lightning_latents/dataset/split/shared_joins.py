@@ -63,8 +63,7 @@ def warn_of_shared_joins(
                 f"The sources {examples(use.source.name for use in uses)} all read {uses[0].table.label}, and "
                 f"val_fraction splits each on its own. So {len(leaked):,} of its rows are held out by one source and "
                 "trained on in another. That is harmless if it only describes the samples, as prompts do. If it holds "
-                "them, give val= in place of val_fraction, and give train and val opposite filters on the key, such as "
-                'where="id % 10 != 0" and where="id % 10 == 0".'
+                "them, name the key of the join as split_by in a new run."
             )
             return
 

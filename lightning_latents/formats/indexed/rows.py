@@ -74,7 +74,7 @@ class RowTable(IndexedTable):
                 cells[name] = self._headers[name].strip(spans, fronts) if name in self._headers else Cells(spans)
             except BadRow as bad:
                 # With `flatten`, `exclude` counts other rows than these. `verify` gives the numbers that it takes.
-                way_out = "To leave such rows out of a new run, list them with `lightning-latents verify`."
+                way_out = "To leave such rows out, list them with `lightning-latents verify`."
                 raise LatentsError(f"{self._describe_bad(name, int(rows[bad.row]), bad)} {way_out}") from None
         return cells
 

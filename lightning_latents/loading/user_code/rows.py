@@ -170,7 +170,7 @@ class RowTransform:
                 return self._apply(replace(skipped, value=value, row=row, seed=seed, index=index))
         raise LatentsError(
             f"{skipper(self._lanes)} skipped {self._describe(skipped)} and {_MOST_SUBSTITUTES} substitutes for it. "
-            "Mend it, or leave such rows out with where= or exclude=."
+            "Mend it, or leave such rows out with where= or exclude=, or in a run under way with skip_rows=."
         )
 
     def _read(self, source: int, row: int, seed: int) -> Any:

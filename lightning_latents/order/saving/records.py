@@ -35,10 +35,20 @@ class Content:
 
 @dataclass(frozen=True)
 class Split:
-    """`val_fraction` and `split_seed`."""
+    """`val_fraction`, `split_seed` and `split_by`."""
 
     fraction: float
     seed: int
+    by: str | None = None
+
+    def __str__(self) -> str:
+        by = "" if self.by is None else f" and split_by={self.by!r}"
+        return f"val_fraction={self.fraction} with split_seed={self.seed}{by}"
+
+    def keeps_out(self, earlier: "Split") -> bool:
+        """Whether it holds out every value that `earlier` did."""
+        has_same_hash = self.by is not None and (self.by, self.seed) == (earlier.by, earlier.seed)
+        return has_same_hash and self.fraction >= earlier.fraction
 
 
 @dataclass(frozen=True)
@@ -50,7 +60,7 @@ class HeldOut:
     stored_rows: int
     kept_rows: int  # by `rows`, `exclude` and `where`
     kept_checksum: str
-    # Without a filter, the held-out rows follow from the numbers above. With one, here are some or all of them.
+    # Some or all of the held-out rows. Without a filter or `split_by` they follow from the numbers above.
     examples: tuple[int, ...]
     # By these, a later run finds where the same rows lie in data that has grown or shrunk.
     row_landmarks: tuple[Landmark, ...]

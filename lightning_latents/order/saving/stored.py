@@ -39,7 +39,7 @@ _KNOWN_KEYS = {
     },
     "content": {"selection", "fields", "joined", "shard_orders", "buckets", "lengths"},
     "held_out": {
-        *("fraction", "seed", "subsample"),
+        *("fraction", "seed", "by", "subsample"),
         *("stored_rows", "kept_rows", "kept_checksum", "examples", "rows", "shards"),
     },
     "lanes": {"source", "bucket", "rows", "start", "quota", "count", "open_pass", "passed_over"},

@@ -85,6 +85,7 @@ def _dump_held_out(held_out: HeldOut) -> dict[str, Any]:
     return present(
         fraction=str(held_out.split.fraction),
         seed=held_out.split.seed,
+        by=held_out.split.by,
         subsample=None if held_out.subsample is None else str(held_out.subsample),
         stored_rows=held_out.stored_rows,
         kept_rows=held_out.kept_rows,
@@ -99,7 +100,7 @@ def _load_held_out(saved: Saved) -> HeldOut:
     fraction = number("fraction", float(saved["fraction"]), at_most=1)
     subsample = number("subsample", float(saved["subsample"]), at_most=1) if "subsample" in saved else None
     return HeldOut(
-        split=Split(fraction, whole("seed", saved["seed"], None)),
+        split=Split(fraction, whole("seed", saved["seed"], None), saved.get("by")),
         subsample=subsample,
         stored_rows=count_in(saved, "stored_rows"),
         kept_rows=count_in(saved, "kept_rows"),

@@ -5,12 +5,12 @@ from functools import partial
 
 import numpy as np
 
-from lightning_latents.arrays import Ints, Mask
+from lightning_latents.arrays import Ints
 from lightning_latents.dataset.lanes.measures import RowNumbers, row_numbers
 from lightning_latents.dataset.select.downloads import announce_scan
 from lightning_latents.dataset.select.expression import Expression, Reference
 from lightning_latents.dataset.select.scan import Array, Columns, Scalars, scan_columns
-from lightning_latents.dataset.select.values import hash_texts
+from lightning_latents.dataset.select.values import hash_scalars
 from lightning_latents.dataset.source import OpenSource
 from lightning_latents.dataset.views import identity
 from lightning_latents.errors import LatentsError
@@ -28,7 +28,7 @@ class _Tally:
         self._unmerged = 0
 
     def add(self, scalars: Scalars) -> None:
-        keys, counts = np.unique(_keys(scalars)[~_is_blank(scalars)], return_counts=True)
+        keys, counts = np.unique(_keys(scalars)[~scalars.is_blank], return_counts=True)
         self._parts.append((keys, counts))
         self._unmerged += len(keys)
         if self._unmerged > 2 * len(self._parts[0][0]):
@@ -39,7 +39,7 @@ class _Tally:
         if len(self._parts) > 1:
             self._merge()
         keys, counts = self._parts[0]
-        is_blank = _is_blank(scalars)
+        is_blank = scalars.is_blank
         found = np.zeros(len(is_blank), np.int64)
         found[~is_blank] = counts[np.searchsorted(keys, _keys(scalars)[~is_blank])]
         return Scalars(found, is_blank)
@@ -99,17 +99,10 @@ def _keys(scalars: Scalars) -> Keys:
     """The same for equal values, whatever their dtype."""
     values = scalars.values
     if values.dtype == object:
-        import pyarrow as pa
-
-        return hash_texts(pa.array(values if isinstance(values[0], str) else values.astype(str)))
+        return hash_scalars(values)
     if values.dtype.kind != "f":
         return values.astype(np.uint64)
     wide = values.astype(np.float64)
     with np.errstate(invalid="ignore"):
         whole = wide.astype(np.int64)
     return np.where(whole == wide, whole, wide.view(np.int64)).astype(np.uint64)
-
-
-def _is_blank(scalars: Scalars) -> Mask:
-    """An empty text is no value, since a table cannot tell the two apart."""
-    return np.asarray(scalars.missing | (scalars.values == "") if scalars.values.dtype == object else scalars.missing)
