@@ -2,13 +2,19 @@
 
 import argparse
 import json
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from lightning_latents.cli.inspect.config import tried_config
 from lightning_latents.cli.inspect.fields import SampledField, sample_field
 from lightning_latents.cli.inspect.paths import Found, find_source
 from lightning_latents.cli.inspect.text import report_lines
+from lightning_latents.cli.inspect.uneven.plot import plot
+from lightning_latents.cli.inspect.uneven.report import unevenness
+from lightning_latents.cli.inspect.uneven.spread import Spread
 from lightning_latents.cli.output import held_warnings, show, show_message
+from lightning_latents.cli.plots import check_plot
 from lightning_latents.cli.sources import add_source_arguments, heading, sources_from
 from lightning_latents.dataset.fields.reader import sample_rows
 from lightning_latents.dataset.fields.schema import FieldSchema
@@ -20,12 +26,19 @@ from lightning_latents.storage.remote.ranges import probing
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument(
+        "--plot", metavar="FILE", type=Path, help="also draw how lengths or shapes are spread, as .png, .svg or .pdf"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.plot:
+        check_plot(args.plot)
     sources = sources_from(args)
     with probing():
-        reports = [_report(find_source(source)) for source in sources]
+        reports, spreads = zip(*(_report(find_source(source)) for source in sources), strict=True)
+    if args.plot:
+        _plot(args.plot, spreads)
     for report in reports:
         for message in report["warnings"]:
             show_message(message, "warning: ")
@@ -42,7 +55,18 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _report(found: Found) -> dict[str, Any]:
+def _plot(path: Path, spreads: Sequence[list[Spread]]) -> None:
+    """`spreads` has a list for each source."""
+    titled = {}
+    for number, own in enumerate(spreads):
+        titled |= {f"source {number}: {each.name}" if len(spreads) > 1 else each.name: each for each in own}
+    if titled:
+        plot(path, titled)
+    else:
+        show_message(f"{path} is not written, since no field was seen to differ in shape.", "warning: ")
+
+
+def _report(found: Found) -> tuple[dict[str, Any], list[Spread]]:
     table = found.opened.table
     main = main_table(table)
     keys = table.keys()
@@ -52,7 +76,8 @@ def _report(found: Found) -> dict[str, Any]:
     with held_warnings() as field_warnings:
         sampled = {name: sample_field(table, name, rows) for name in table.fields}
     config = tried_config(found, sampled, rows, first_key or "", size)
-    return {
+    uneven = unevenness(config, found.opened, has_shards=size is not None)
+    report = {
         "path": table.label,
         "format": table.format,
         "layout": getattr(main, "layout", None),
@@ -65,10 +90,13 @@ def _report(found: Found) -> dict[str, Any]:
         "fingerprint": found.opened.fingerprint,
         "fields": {name: _describe_stored(field) for name, field in sampled.items()},
         "batch": {name: _describe_in_batch(field) for name, field in config.schema.items()},
-        "notes": [*found.notes, *config.notes],
+        "spread": uneven.described,
+        "alternatives": uneven.alternatives,
+        "notes": [*found.notes, *config.notes, *uneven.notes],
         "warnings": list(dict.fromkeys([*found.warnings, *field_warnings, *config.warnings])),
         "config": None if config.data is None else {"data": config.data},
     }
+    return report, uneven.spreads
 
 
 def _size(table: Table) -> int | None:

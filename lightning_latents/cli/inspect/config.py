@@ -33,9 +33,13 @@ class Config:
     """The `data` section of a config, or None if nothing runs; and what the user should know of it."""
 
     data: dict[str, Any] | None = None
-    schema: dict[str, FieldSchema] = field(default_factory=dict)
+    outcome: Outcome | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def schema(self) -> dict[str, FieldSchema]:
+        return self.outcome.schema if self.outcome else {}
 
 
 def tried_config(
@@ -82,7 +86,7 @@ def _as_declared(source: Source, train: dict[str, Any], trial: Trial) -> Config:
         if source.fields is not None:
             raise
         return Config(notes=[str(error)])
-    return Config({"train": train, "batch_size": outcome.batch_size}, outcome.schema, [], warnings)
+    return Config({"train": train, "batch_size": outcome.batch_size}, outcome, [], warnings)
 
 
 def _suggested(
@@ -150,7 +154,7 @@ def _run_suggestion(source: dict[str, Any], trial: Trial, suggestion: Suggestion
             f"{arguments['field']!r} looks like a mean and a {arguments['spread']}, joined on the channels. "
             "Add a Normalize after SamplePosterior for your encoder's scale."
         )
-    return Config(_data_section(source, outcome, suggestion.bucket_by, posteriors), outcome.schema, notes, warnings)
+    return Config(_data_section(source, outcome, suggestion.bucket_by, posteriors), outcome, notes, warnings)
 
 
 def _data_section(

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from lightning_latents.cli.inspect.uneven.text import uneven_lines
 from lightning_latents.cli.output import Line, aligned, yaml_lines
 
 
@@ -14,6 +15,7 @@ def report_lines(report: Mapping[str, Any]) -> Iterator[str]:
     if report["batch"]:
         yield ""
         yield from aligned(_batch_fields(report["batch"]))
+    yield from uneven_lines(report)
 
     yield ""
     if report["config"] is None:

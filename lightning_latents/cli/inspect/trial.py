@@ -16,10 +16,15 @@ _BATCH_SIZE = 32
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a trial found: the fields of a batch, and a batch size that the rows can fill."""
+    """What a trial found: the dataset, and a batch size that its rows can fill."""
 
-    schema: dict[str, FieldSchema]
+    trial: "Trial"
+    dataset: LatentDataset
     batch_size: int
+
+    @property
+    def schema(self) -> dict[str, FieldSchema]:
+        return self.dataset.schema
 
 
 @dataclass(frozen=True)
@@ -33,15 +38,25 @@ class Trial:
         self, source: Mapping[str, Any], bucket_by: str | None = None, posteriors: Sequence[Mapping[str, Any]] = ()
     ) -> Outcome:
         """`source` holds the arguments of a `Source`. A failure raises its `LatentsError`."""
-        if self.rows is not None:
-            source = {**source, "rows": self.rows, "exclude": None, "where": None, "subsample": None}
-        dataset = LatentDataset(source)
+        dataset = self.open(source)
         batch_size = min(_BATCH_SIZE, len(dataset))
         if self.reads_batch:
             transforms = [SamplePosterior(**arguments) for arguments in posteriors]
             loader, batch_size = _loader(dataset, batch_size, bucket_by=bucket_by, device_transforms=transforms)
             next(iter(loader))
-        return Outcome(dataset.schema, batch_size)
+        return Outcome(self, dataset, batch_size)
+
+    def run_section(self, data: Mapping[str, Any]) -> None:
+        """Try how the `data` section of a config makes its training batches."""
+        dataset = self.open(data["train"])
+        if self.reads_batch:
+            options = {name: data[name] for name in ("batch_size", "bucket_by", "pack") if name in data}
+            next(iter(LatentLoader(dataset, drop_last=False, rank=0, world_size=1, **options)))
+
+    def open(self, source: Mapping[str, Any]) -> LatentDataset:
+        if self.rows is not None:
+            source = {**source, "rows": self.rows, "exclude": None, "where": None, "subsample": None}
+        return LatentDataset(source)
 
     def failing_fields(self, source: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, str]:
         """Each of the fields that fails by itself, with the reason. They are halved, as there may be thousands."""

@@ -1,0 +1,1 @@
+"""What `inspect` says of rows that differ in size."""
