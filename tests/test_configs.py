@@ -101,6 +101,16 @@ def test_text_to_image(run):
     assert torch.equal(joined(batches, "text_mask").sum(1) == 1, dropped)
 
 
+def test_images_and_video(run):
+    write("data/images", latent=torch.zeros(768, 16, 1, 2, 2, dtype=torch.bfloat16))
+    write("data/clips", latent=torch.ones(32, 16, 16, 32, 32, dtype=torch.bfloat16), audio=torch.ones(32, 8, 64))
+    batches = run()["train"]
+    assert (16, 16, 16, 32, 32) in {batch["latent"].shape for batch in batches}
+    for batch in batches:
+        assert batch["audio_present"].tolist() == ([True] * 16 if batch["latent"].any() else [False] * 256)
+        assert batch["_loss_weight"] == 1
+
+
 def test_audio_crops(run):
     write("data/audio", latent=[torch.arange(1.0, 200 + 3 * row).expand(2, -1) for row in range(64)])
     batches = run()["train"]

@@ -7,7 +7,7 @@ import re
 import pytest
 
 import lightning_latents
-from lightning_latents import Choice, Crop, Field, Join, Pad, Source, transforms
+from lightning_latents import Buckets, Choice, Crop, Field, Join, Pad, Source, transforms
 from lightning_latents.formats.registry import FORMATS
 from tests.docs.runner import read
 
@@ -28,6 +28,11 @@ def test_the_page_of_sources_names_every_argument(kind):
     text = read("docs/sources.md")
     names = [field.name for field in dataclasses.fields(kind)]
     assert [name for name in names if not re.search(rf"`{name}`|[ (]{name}[=,]", text)] == []
+
+
+def test_the_table_of_buckets_names_every_argument():
+    section = read("docs/uneven.md").split("\n## The arguments of `Buckets`\n")[1].split("\n## ")[0]
+    assert first_cells(section) == [field.name for field in dataclasses.fields(Buckets)]
 
 
 @pytest.mark.parametrize("name", [name for name in transforms.__all__ if name[0].isupper()])

@@ -48,6 +48,14 @@ def test_the_config_on_the_page_of_transforms_is_the_same_as_its_code():
     torch.testing.assert_close(fit_module(from_config)["train"], fit_module(from_code)["train"], rtol=0, atol=0)
 
 
+def test_the_config_for_images_with_video_trains():
+    (data,) = runner.run("docs/uneven.md").modules_in_yaml
+    batches = fit_module(data)["train"]
+    kinds = {(batch["latent"].shape[:3], bool(batch["audio_present"].all())) for batch in batches}
+    assert kinds == {((64, 4, 1), False), ((32, 4, 4), True), ((8, 4, 16), True)}
+    assert {float(batch["_loss_weight"]) for batch in batches} == {1}
+
+
 def test_the_loaders_page_trains(monkeypatch):
     write_latents("latents/train", 512)
     write_latents("latents/val", 10)
