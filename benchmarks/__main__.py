@@ -26,7 +26,7 @@ _ONCE = {
     for part in (
         *(speed.tokens, speed.files, speed.cold, speed.loop),
         *(scale.billion, scale.shards, scale.epochs),
-        *(uneven.packs, uneven.pack_index),
+        *(uneven.packs, uneven.pack_index, uneven.ranges, uneven.range_index),
     )
 }
 

@@ -6,51 +6,48 @@ The lengths are log-normal. Nothing is timed, so every machine gives the same fi
 import argparse
 import tempfile
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
-import torch
 
-from lightning_latents import Buckets, Field, LatentDataset, LatentLoader, LatentWriter, Pack, Source
+from benchmarks.uneven_tasks import LONGEST, lengths, write_documents
+from benchmarks.workloads import WrongRows
+from lightning_latents import Buckets, LatentDataset, LatentLoader, Pack, Source
+from lightning_latents.arrays import Ints
 
-ROWS = 65_536
-LONGEST = 4096
-BATCH_TOKENS = 16 * LONGEST
-WAYS: dict[str, tuple[Field, dict[str, Any]]] = {
-    "Padded to the longest": (Field(pad="longest"), {"batch_size": 16}),
-    **{
-        f"{count} ranges": (
-            Field(pad="bucket"),
-            {"batch_size": 1024, "bucket_by": Buckets("tokens", edges=count, budget=BATCH_TOKENS)},
-        )
-        for count in (8, 32)
-    },
-    "Packed": (Field(), {"batch_size": 16, "pack": Pack("tokens", LONGEST)}),
+_ROWS = 65_536
+_BUDGET = 16 * LONGEST
+_WAYS: dict[str, tuple[str | None, dict[str, Any]]] = {
+    "Padded to the longest": ("longest", {"batch_size": 16}),
+    "8 ranges": ("bucket", {"batch_size": 1024, "bucket_by": Buckets("tokens", edges=8, budget=_BUDGET)}),
+    "32 ranges": ("bucket", {"batch_size": 1024, "bucket_by": Buckets("tokens", edges=32, budget=_BUDGET)}),
+    "Packed": (None, {"batch_size": 16, "pack": Pack("tokens", LONGEST)}),
 }
 _DRAWN_BATCHES = 4
 
-Tokens = npt.NDArray[np.uint8]  # a batch, in which 0 is padding
+
+def real_shares(folder: Path, rows: int) -> dict[str, float]:
+    """For each way, the share of an epoch's places that hold a token."""
+    shares = {}
+    for way in _WAYS:
+        real, places = np.sum([(np.count_nonzero(batch), batch.size) for batch in _owners(folder, way)], axis=0)
+        if real != lengths(rows).sum():
+            raise WrongRows(f"{way}: an epoch of {folder} does not hold each token once.")
+        shares[way] = float(real / places)
+    return shares
 
 
-def write(folder: Path) -> None:
-    """Each row is filled with one number that is not 0."""
-    lengths = np.random.default_rng(0).lognormal(6.2, 1, ROWS).astype(int).clip(1, LONGEST)
-    with LatentWriter(folder) as writer:
-        rows = [torch.full((length,), 1 + row % 255, dtype=torch.uint8) for row, length in enumerate(lengths)]
-        writer.write({"tokens": rows})
-
-
-def batches(folder: Path, way: str) -> Iterator[Tokens]:
-    field, settings = WAYS[way]
-    dataset = LatentDataset(Source(folder, fields={"tokens": field}))
-    return (batch["tokens"].numpy() for batch in LatentLoader(dataset, drop_last=False, **settings))
-
-
-def real_share(epoch: Iterator[Tokens]) -> float:
-    real, places = np.sum([(np.count_nonzero(tokens), tokens.size) for tokens in epoch], axis=0)
-    return float(real / places)
+def _owners(folder: Path, way: str) -> Iterator[Ints]:
+    """For each batch, which of its rows each place belongs to, counted from 1. Padding is 0."""
+    pad, settings = _WAYS[way]
+    dataset = LatentDataset(Source(folder, format="megatron", fields={"tokens": {"pad": pad}}))
+    for batch in LatentLoader(dataset, drop_last=False, **settings):
+        if pad is None:
+            yield batch["segment_ids"].numpy()
+        else:
+            yield batch["tokens_mask"].numpy() * np.arange(1, len(batch["tokens"]) + 1)[:, None]
 
 
 def plot(folder: Path, shares: dict[str, float], path: Path) -> None:
@@ -61,9 +58,9 @@ def plot(folder: Path, shares: dict[str, float], path: Path) -> None:
     colours = ListedColormap(["#e4e2e8", "#6b2fd6", "#8a58e2", "#a783ea"])
     figure = Figure(figsize=(9.6, 3.6), layout="constrained")
     for axes, (way, share) in zip(figure.subplots(1, len(shares), sharey=True), shares.items(), strict=True):
-        for number, tokens in zip(range(_DRAWN_BATCHES), batches(folder, way), strict=False):
-            shades = np.where(tokens == 0, 0, 1 + tokens % 3)
-            extent = (0, tokens.shape[1], number + 0.45, number - 0.45)
+        for number, owners in enumerate(islice(_owners(folder, way), _DRAWN_BATCHES)):
+            shades = np.where(owners == 0, 0, 1 + owners % 3)
+            extent = (0, owners.shape[1], number + 0.45, number - 0.45)
             axes.imshow(shades, colours, aspect="auto", interpolation="nearest", vmin=0, vmax=3, extent=extent)
         axes.set(xlim=(0, LONGEST), ylim=(_DRAWN_BATCHES - 0.5, -0.5), xticks=[0, LONGEST // 2, LONGEST])
         axes.set_yticks(range(_DRAWN_BATCHES), [f"batch {number + 1}" for number in range(_DRAWN_BATCHES)])
@@ -81,8 +78,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "tokens")
-        write(folder)
-        shares = {way: real_share(batches(folder, way)) for way in WAYS}
+        write_documents(folder, _ROWS, is_sparse=True)
+        shares = real_shares(folder, _ROWS)
         if args.plot:
             plot(folder, shares, args.plot)
     for way, share in shares.items():

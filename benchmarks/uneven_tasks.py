@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks import usage
 from benchmarks.workloads import WrongRows
-from lightning_latents import LatentDataset, LatentLoader, Pack, Source
+from lightning_latents import Buckets, LatentDataset, LatentLoader, Pack, Source
 from lightning_latents.arrays import Ints
 
 LONGEST = 4096
@@ -23,6 +23,12 @@ _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_UINT16 = 8
 _RANKS = 64
 _PACKS_IN_BATCH = 8
+_RANGES = Buckets("tokens", edges=32, budget=_PACKS_IN_BATCH * LONGEST)
+# The fields and the loader's settings of each kind of index. Both have about the same tokens in a batch.
+_INDEXES: dict[str, tuple[Any, dict[str, Any]]] = {
+    "Packs": (None, {"batch_size": _PACKS_IN_BATCH, **PACKED}),
+    "Ranges": ({"tokens": {"pad": "bucket"}}, {"batch_size": 256, "bucket_by": _RANGES, "loss_weight": "tokens"}),
+}
 
 
 def lengths(rows: int) -> Ints:
@@ -68,27 +74,27 @@ def tokens_a_second(folder: Path, fields: Any, options: Mapping[str, Any]) -> fl
     return int(lengths(len(loader.dataset)).sum()) / (time.perf_counter() - start)
 
 
-def build_index(folder: Path, cache: Path) -> tuple[float, int]:
+def build_index(kind: str, folder: Path, cache: Path) -> tuple[float, int]:
     """Seconds to open with an empty cache, and the most resident bytes that this adds, mapped files included."""
     before = _peak_bytes()
     start = time.perf_counter()
-    _one_rank(folder, cache)
+    _one_rank(kind, folder, cache)
     return time.perf_counter() - start, _peak_bytes() - before
 
 
-def state_at(folder: Path, cache: Path, share: float) -> dict[str, Any]:
-    """One rank of very many gets there in a few steps."""
-    packs = len(LatentLoader(_documents(folder, cache_dir=cache), batch_size=1, **PACKED))
-    loader = LatentLoader(_documents(folder, cache_dir=cache), batch_size=1, rank=0, world_size=packs // 10, **PACKED)
-    list(islice(loader, round(10 * share)))
+def state_at(kind: str, folder: Path, cache: Path, share: float) -> dict[str, Any]:
+    """The state after this share of an epoch's batches."""
+    loader = _one_rank(kind, folder, cache)
+    for _ in islice(loader, round(share * len(loader))):
+        pass
     return loader.state_dict()
 
 
-def resume(folder: Path, cache: Path, state: dict[str, Any]) -> tuple[float, int]:
+def resume(kind: str, folder: Path, cache: Path, state: dict[str, Any]) -> tuple[float, int]:
     """With the index in the cache: seconds to the first batch, and the private bytes that 100 batches add."""
     before = usage.private_bytes([os.getpid()])
     start = time.perf_counter()
-    loader = _one_rank(folder, cache)
+    loader = _one_rank(kind, folder, cache)
     loader.load_state_dict(state)
     batches = iter(loader)
     first = next(batches)
@@ -96,7 +102,11 @@ def resume(folder: Path, cache: Path, state: dict[str, Any]) -> tuple[float, int
     for _ in islice(batches, 100):
         pass
     added = usage.private_bytes([os.getpid()]) - before
-    _checked_packs(first, lengths(len(loader.dataset)), has_tokens=False)
+    sizes = lengths(len(loader.dataset))
+    if kind == "Packs":
+        _checked_packs(first, sizes, has_tokens=False)
+    elif not np.array_equal(first["tokens_mask"].sum(1), sizes[first["_row"].numpy()]):
+        raise WrongRows(f"The first padded batch of {folder} is wrong.")
     return seconds, added
 
 
@@ -104,9 +114,10 @@ def _documents(folder: Path, **settings: Any) -> LatentDataset:
     return LatentDataset(Source(folder, format="megatron", **settings))
 
 
-def _one_rank(folder: Path, cache: Path) -> LatentLoader:
-    layout = {"batch_size": _PACKS_IN_BATCH, "rank": _RANKS - 1, "world_size": _RANKS}
-    return LatentLoader(_documents(folder, cache_dir=cache), metadata=True, **layout, **PACKED)
+def _one_rank(kind: str, folder: Path, cache: Path) -> LatentLoader:
+    fields, settings = _INDEXES[kind]
+    dataset = _documents(folder, fields=fields, cache_dir=cache)
+    return LatentLoader(dataset, metadata=True, rank=_RANKS - 1, world_size=_RANKS, **settings)
 
 
 def _peak_bytes() -> int:
