@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_latents import LatentDataModule
+from lightning_latents import Buckets, LatentDataModule
 from tests.support.data import numbered
 from tests.support.ranks import launch, run_ranks
 from tests.support.sequences import PACK, random_lengths, sequences
@@ -39,6 +39,7 @@ def uneven(folder, rows, first):
 RUNS = {
     "plain": Run(numbered, {}),
     "packed": Run(uneven, {"pack": PACK, "loss_weight": "labels"}),
+    "buckets": Run(uneven, {"bucket_by": Buckets("tokens", edges=[8, 16, 40], sizes={40: 10}, budget=256)}),
 }
 
 
