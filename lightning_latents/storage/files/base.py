@@ -28,6 +28,7 @@ class File(ABC):
     identity: str  # changes with the content, so it can name what is derived from the file in the cache
     is_remote = False  # it lies in an object store
     is_cached = False  # it is mapped from the bounded shard cache
+    has_rate_limit = False  # its store allows few requests, so one download is better than many small reads
 
     @property
     @abstractmethod

@@ -6,7 +6,7 @@ from functools import partial
 from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.cache.fetched import FetchedFile
 from lightning_latents.storage.files.base import HEAD_BYTES, File, LocalFile
-from lightning_latents.storage.remote.connection.transport import Stat
+from lightning_latents.storage.remote.connection.messages import Stat
 from lightning_latents.storage.remote.openings import shared_bytes
 from lightning_latents.storage.remote.store import Store, identity
 
@@ -21,6 +21,7 @@ class RemoteFile(FetchedFile):
     def __init__(self, store: Store, key: str, stat: Stat, cache: Cache, head: StoredHead | None) -> None:
         super().__init__(store.url(key), cache)
         self.identity = identity(self.label, stat)
+        self.has_rate_limit = store.is_hub
         self._store = store
         self._key = key
         self._stat = stat

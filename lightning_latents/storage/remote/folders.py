@@ -1,6 +1,7 @@
 """A folder in an object store or on a web server."""
 
 import hashlib
+import os
 import posixpath
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -8,9 +9,9 @@ from typing import BinaryIO, NamedTuple
 
 from lightning_latents.errors import LatentsError
 from lightning_latents.storage.cache.cache import Cache
-from lightning_latents.storage.files.base import HEAD_BYTES, File, Folder, is_hidden
+from lightning_latents.storage.files.base import HEAD_BYTES, File, Folder, LocalFile, is_hidden
+from lightning_latents.storage.remote.connection.messages import Stat
 from lightning_latents.storage.remote.connection.retries import Forbidden
-from lightning_latents.storage.remote.connection.transport import Stat
 from lightning_latents.storage.remote.files import DeferredFile, RemoteFile, StoredHead
 from lightning_latents.storage.remote.ranges import in_parallel
 from lightning_latents.storage.remote.store import Store
@@ -63,6 +64,9 @@ class RemoteFolder(Folder):
         stat = self._stat(name)
         if stat is None:
             return None
+        path = self._store.downloaded_path(self._key_of(name))
+        if path and os.path.getsize(path) == stat.size:
+            return LocalFile(path, os.stat(path))
         return RemoteFile(self._store, self._key_of(name), stat, self._cache, self._heads.get(name))
 
     def defer(self, name: str, find: Callable[[], File], size: int, *, is_exact: bool = True) -> File:

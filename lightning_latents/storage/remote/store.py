@@ -7,11 +7,12 @@ from typing import Any
 
 from lightning_latents.config.values import number, whole
 from lightning_latents.errors import LatentsError
-from lightning_latents.storage.remote.connection.clients import is_web
+from lightning_latents.storage.remote.connection import hub
+from lightning_latents.storage.remote.connection.clients import is_hub, is_web
 from lightning_latents.storage.remote.connection.failures import Cause, Failure
 from lightning_latents.storage.remote.connection.helpers import send
+from lightning_latents.storage.remote.connection.messages import Request, Stat
 from lightning_latents.storage.remote.connection.retries import Attempts
-from lightning_latents.storage.remote.connection.transport import Request, Stat
 from lightning_latents.storage.remote.openings import shared_answer
 
 SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "http", "https")
@@ -22,7 +23,7 @@ _STALL_SECONDS = 30
 
 @dataclass(frozen=True)
 class Store:
-    """A bucket or a host, and how to reach it. It is picklable, and holds no credential."""
+    """A bucket, a host or a repository on the hub, and how to reach it. It is picklable, and holds no credential."""
 
     root: str  # the scheme, and the bucket or host
     options: str  # as JSON
@@ -39,6 +40,18 @@ class Store:
     def is_web(self) -> bool:
         return is_web(self.root)
 
+    @property
+    def is_hub(self) -> bool:
+        return is_hub(self.root)
+
+    def commit(self) -> str:
+        """On the hub, the commit that the revision in `options` stands for."""
+        return str(self._ask(Request(self.root, self.options, "commit", ""))[0])
+
+    def downloaded_path(self, key: str) -> str | None:
+        """Where the hub's own tools have left a copy of the object."""
+        return hub.downloaded_path(self.root, self.options, key) if self.is_hub else None
+
     def url(self, key: str) -> str:
         return f"{self.root}/{key}".rstrip("/")
 
@@ -48,7 +61,7 @@ class Store:
         return Stat(*parts[0]) if parts else None
 
     def listing(self, key: str, *, deep: bool) -> list[tuple[str, Stat | None]]:
-        """The keys below `key`, each with its `Stat`, or with None for a folder. A deep listing has no folders."""
+        """The keys below `key`, each with its `Stat`, or with None for a folder. A deep one may leave folders out."""
         pages = self._ask_once_a_node(Request(self.root, self.options, "walk" if deep else "list", key))
         return [(name, Stat(*stat) if stat else None) for page in pages for name, stat in page]
 

@@ -10,8 +10,10 @@ from lightning_latents.config.secrets import is_url
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.files.base import Folder
+from lightning_latents.storage.remote.connection.clients import is_hub
 from lightning_latents.storage.remote.connection.retries import Forbidden
 from lightning_latents.storage.remote.folders import RemoteFolder
+from lightning_latents.storage.remote.hub_urls import pinned_store, split_hub_url
 from lightning_latents.storage.remote.store import SCHEMES, Store
 
 
@@ -22,7 +24,7 @@ def find_urls(
     roots, keys = zip(*map(_split, urls), strict=True)
     if len(set(roots)) > 1:
         raise LatentsError(f"The files lie in {examples(dict.fromkeys(roots))}. Give each as a source of its own.")
-    store = Store.of(roots[0], options)
+    store = pinned_store(roots[0], options) if is_hub(roots[0]) else Store.of(roots[0], options)
     whole_folder = _whole_folder(store, keys[0], urls[0], cache) if len(urls) == 1 else None
     if whole_folder:
         return whole_folder, None
@@ -45,15 +47,23 @@ def find_urls(
 def _split(url: str) -> tuple[str, str]:
     if not is_url(url):
         raise LatentsError(f"{url} is a local path in a list of URLs. Give each as a source of its own.")
+    if is_hub(url):
+        root, key = split_hub_url(url)
+        return root, _normalised(key)
     scheme, _, rest = url.partition("://")
     scheme = scheme.lower()
     host, _, key = rest.partition("/")
     if scheme not in SCHEMES or not host:
-        raise LatentsError(f"Cannot read {url}: a URL starts with s3://, gs://, az:// or https://, then the bucket.")
+        raise LatentsError(
+            f"Cannot read {url}: a URL starts with s3://, gs://, az:// or https://, then the bucket, or with hf://."
+        )
     if scheme.startswith("http"):
         key = unquote(key)
-    absolute_key = posixpath.normpath("/" + key.lstrip("/"))
-    return f"{scheme}://{host}", absolute_key[1:]
+    return f"{scheme}://{host}", _normalised(key)
+
+
+def _normalised(key: str) -> str:
+    return posixpath.normpath("/" + key.lstrip("/"))[1:]
 
 
 def _whole_folder(store: Store, key: str, url: str, cache: Cache) -> RemoteFolder | None:

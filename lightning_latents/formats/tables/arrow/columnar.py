@@ -23,6 +23,7 @@ from lightning_latents.storage.files.base import File
 from lightning_latents.storage.files.fileset import FileSet
 from lightning_latents.storage.files.location import Location
 from lightning_latents.storage.memory.maps import Map
+from lightning_latents.storage.remote.ranges import in_parallel
 
 _VERSION = 2  # of the decoded columns
 _MOST_ROWS = 2**32  # in a file
@@ -102,8 +103,7 @@ class ColumnarTable(Table):
         """All shards, and the label and schema of those with rows: the types in an empty file are often guesses."""
         shards = []
         schemas = []
-        for file in self._origins:
-            rows, schema, mark = arrow_ipc.describe(file, cache) if self._is_mapped else parquet.describe(file)
+        for file, (rows, schema, mark) in zip(self._origins, self._read_footers(cache), strict=True):
             if not 0 <= rows <= _MOST_ROWS:
                 raise LatentsError(
                     f"{file.label} claims {rows:,} rows, and the limit for a file is {_MOST_ROWS:,}. "
@@ -117,6 +117,13 @@ class ColumnarTable(Table):
             if rows:
                 schemas.append((file.label, schema))
         return shards, schemas or [(file.label, schema)]
+
+    def _read_footers(self, cache: Cache) -> Iterable[tuple[int, pa.Schema, bytes]]:
+        if self._is_mapped:
+            return (arrow_ipc.describe(file, cache) for file in self._origins)
+        if any(file.is_remote for file in self._origins):
+            return in_parallel(parquet.describe, self._origins)
+        return map(parquet.describe, self._origins)
 
     def _choose_fields(
         self, shards: Sequence[_FileFacts], schemas: Sequence[tuple[str, pa.Schema]], wanted: Sequence[str]

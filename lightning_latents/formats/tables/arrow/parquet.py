@@ -37,9 +37,14 @@ def describe(file: File) -> tuple[int, pa.Schema, bytes]:
 
 def read_batches(file: File, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
     """The rows in batches of a bounded size. Every page that is decoded has its checksum compared."""
-    reader = pq.ParquetFile(
-        BlobStream(file), buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True
-    )
+    options = {"buffer_size": _READ_BYTES, "pre_buffer": False, "page_checksum_verification": True}
+    reader = pq.ParquetFile(BlobStream(file), **options)
+    # Each row group takes a request for each column, and a file on the hub can have thousands.
+    if file.has_rate_limit and reader.metadata.num_row_groups * _READ_BYTES > file.size:
+        file_map = file.map()
+        reader = pq.ParquetFile(
+            pa.BufferReader(pa.foreign_buffer(file_map.address, file_map.size, file_map)), **options
+        )
     for number, group in enumerate(_row_groups(reader.metadata)):
         fitting_rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
         batch_rows = min(max(fitting_rows, 1), _BATCH_ROWS)

@@ -26,6 +26,10 @@ def is_web(root: str) -> bool:
     return root.startswith("http")
 
 
+def is_hub(root: str) -> bool:
+    return root.lower().startswith("hf://")
+
+
 def store_variables() -> tuple[tuple[str, str], ...]:
     """The part of the environment that says which store is reached, and as whom."""
     return tuple((name, value) for name, value in os.environ.items() if name.startswith(_VARIABLE_PREFIXES))

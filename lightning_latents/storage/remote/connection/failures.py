@@ -77,6 +77,10 @@ def as_failure(error: Exception) -> Failure:
     return Failure(f"no credentials could be had ({failure.reason})", failure.cause if may_pass else Cause.CREDENTIALS)
 
 
+def cause_of_status(status: int) -> Cause:
+    return _CAUSE_OF_STATUS.get(status, Cause.NETWORK if status >= 500 else Cause.OTHER)
+
+
 def _refusal_by_server(summary: str) -> Failure | None:
     if "redirect without LOCATION" in summary:
         return Failure("the bucket lies in another region", Cause.REGION)
@@ -85,7 +89,7 @@ def _refusal_by_server(summary: str) -> Failure | None:
         return None
     status = int(found[1])
     reason = f"HTTP {status}{found[2].rstrip()}"
-    cause = _CAUSE_OF_STATUS.get(status, Cause.NETWORK if status >= 500 else Cause.OTHER)
+    cause = cause_of_status(status)
     code = _CODE.search(summary)
     if code:
         reason += f", {code[1]}"

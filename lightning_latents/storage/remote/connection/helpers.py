@@ -14,7 +14,8 @@ from contextlib import suppress
 from typing import Any
 
 from lightning_latents.storage.remote.connection.failures import Cause, Failure
-from lightning_latents.storage.remote.connection.transport import Request, answer
+from lightning_latents.storage.remote.connection.messages import Request
+from lightning_latents.storage.remote.connection.transport import answer
 
 _needs_helpers = False
 _idle_helpers: "list[subprocess.Popen[bytes]]" = []

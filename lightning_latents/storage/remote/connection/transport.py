@@ -1,12 +1,13 @@
 """Single requests to a store, made with obstore. The helper processes import this, so keep its imports light."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-from lightning_latents.storage.remote.connection.clients import client_for, is_web
+from lightning_latents.storage.remote.connection import hub
+from lightning_latents.storage.remote.connection.clients import client_for, is_hub, is_web
 from lightning_latents.storage.remote.connection.failures import Cause, Failure, as_failure
+from lightning_latents.storage.remote.connection.messages import PIECE_BYTES, Request, Stat, cut
 
-_PIECE_BYTES = 2**20
 _KEYS_IN_A_PAGE = 1000
 # How a server says that it takes no HEAD. A URL that is signed for GET alone, as a redirect can give, is forbidden.
 _HEAD_REFUSALS = (Cause.OTHER, Cause.NO_LENGTH, Cause.FORBIDDEN)
@@ -14,34 +15,13 @@ _HEAD_REFUSALS = (Cause.OTHER, Cause.NO_LENGTH, Cause.FORBIDDEN)
 _servers_without_head: set[str] = set()
 
 
-class Stat(NamedTuple):
-    """What tells one version of an object from another."""
-
-    size: int
-    etag: str | None
-    modified: int  # in whole seconds, since headers carry no more
-
-
-class Request(NamedTuple):
-    """One request. Its answer comes in parts, which depend on the verb.
-
-    - "head": a `Stat`.
-    - "get": a `Stat`, and then pieces of bytes.
-    - "list" (one level) and "walk" (all levels): pages of keys, each with its `Stat`, or with None for a folder.
-    """
-
-    root: str  # the scheme, and the bucket or host
-    options: str  # as JSON
-    verb: Literal["head", "get", "list", "walk"]
-    key: str
-    span: tuple[int, int] | None = None
-    etag: str | None = None
-
-
 def answer(request: Request) -> Iterator[Any]:
     """Make the request in this process. It raises nothing but `Failure`."""
     try:
-        yield from _answer(client_for(request.root, request.options), request)
+        if is_hub(request.root):
+            yield from hub.answer(request)
+        else:
+            yield from _answer(client_for(request.root, request.options), request)
         return
     except Exception as error:
         failure = as_failure(error)
@@ -103,19 +83,10 @@ def _get(client: Any, request: Request) -> Iterator[Any]:
         result = client.get(request.key, options=whole)
         start, stop = request.span or (0, result.meta["size"])
         yield _stat(result.meta)
-        yield from _cut(result.stream(_PIECE_BYTES), start, stop)
+        yield from cut(result.stream(PIECE_BYTES), start, stop)
     else:
         yield _stat(result.meta)
-        yield from result.stream(_PIECE_BYTES)
-
-
-def _cut(pieces: Iterator[bytes], start: int, stop: int) -> Iterator[bytes]:
-    offset = 0
-    for piece in pieces:
-        yield bytes(piece[max(start - offset, 0) : stop - offset])
-        offset += len(piece)
-        if offset >= stop:
-            return
+        yield from result.stream(PIECE_BYTES)
 
 
 def _stat(meta: Any) -> Stat:
