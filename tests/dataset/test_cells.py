@@ -1,6 +1,7 @@
 """Cells that hold or name a file, shapes from a column, and labels as numbers."""
 
 import io
+import pickle
 import random
 from pathlib import Path
 
@@ -12,7 +13,9 @@ import safetensors.torch
 import torch
 
 from lightning_latents import Field, Join, LatentDataModule, LatentDataset, LatentLoader, LatentsError, Source
+from lightning_latents.cli import main
 from tests.dataset.helpers import named, opened, ramp, read, written
+from tests.dataset.training import _parser, data_module
 
 KINDS = ["npy", "pt", "safetensors"]
 
@@ -192,3 +195,43 @@ def test_sources_and_splits_that_would_number_labels_differently_are_refused():
         LatentDataset([train, val])
     with pytest.raises(LatentsError, match="their numbers would differ"):
         LatentDataModule(train, val=val, batch_size=1).setup("fit")
+
+
+ALL_SETTINGS = """
+data:
+  batch_size: 2
+  train:
+    path: table.parquet
+    fields:
+      held: {load: npy, crop: {length: 2, scattered: true, group: g}, default: 0.5}
+      named: {name: path, load: path, root: ., crop: 3}
+      raw: {name: ra*, dtype: float16, shape: dims}
+      label: {classes: true}
+      code: {classes: ["007", "1.0"]}
+      lacking: {default: none}
+"""
+
+
+@pytest.fixture
+def all_settings():
+    rows = [ramp(row, (5, 2)) for row in range(4)]
+    np.save("a.npy", rows[0])
+    arrays = {"held": [None, *(saved("npy", row) for row in rows[1:])], "raw": [row.numpy().tobytes() for row in rows]}
+    table(**arrays, path=["a.npy"] * 4, dims=[[2, 5]] * 4, label=list("abab"), code=["007", "1.0"] * 2)
+    return written(Path("config.yaml"), ALL_SETTINGS)
+
+
+def test_the_settings_survive_a_printed_config_and_a_pickle(all_settings):
+    parser = _parser()
+    printed = written(Path("printed.yaml"), parser.dump(parser.parse_path(all_settings)))
+    first, second = (data_module(config).train_dataloader().dataset for config in (all_settings, printed))
+    expected = first[:]
+    found = pickle.loads(pickle.dumps(second))[:]
+    assert found.pop("lacking") == expected.pop("lacking") == ["none"] * 4
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert found["code"].tolist() == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("command", [["inspect"], ["verify"], ["stats", "--field", "held"], ["pack", "out"]], ids=str)
+def test_the_tools_take_the_settings(all_settings, command):
+    assert main([command[0], str(all_settings), *command[1:]]) == 0

@@ -58,6 +58,16 @@ def fit_module(data, epochs=1):
         return Recorder.batches
 
 
+def fit_with_a_stop(config, *flags, steps):
+    """The training batches of a run that stops after one step, and is resumed from its checkpoint."""
+    with mock.patch.object(Recorder, "batches", {}):
+        for last_step, checkpoint in [(1, None), (steps, "stopped.ckpt")]:
+            trainer = Trainer(max_steps=last_step, accelerator="cpu", **dict.fromkeys(_QUIET, False))
+            trainer.fit(Recorder(), data_module(config, *flags), ckpt_path=checkpoint)
+            trainer.save_checkpoint("stopped.ckpt")
+        return Recorder.batches["train"]
+
+
 def fit_by_command(config, *flags, epochs=1):
     arguments = [f"--config={config}", f"--model={__name__}.Recorder", f"--trainer.max_epochs={epochs}"]
     arguments += ["--trainer.accelerator=cpu", *(f"--trainer.{name}=false" for name in _QUIET), *flags]

@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from torchvision.io import write_png
 
 from lightning_latents import LatentDataModule, LatentWriter
-from tests.dataset import projects
+from tests.dataset import caches, projects
 from tests.dataset.training import Recorder, fit_module
 from tests.docs import runner
 from tests.support.commands import ROOT
@@ -73,18 +73,20 @@ def test_the_plain_loop_runs_its_epochs():
 def test_the_recipes_add_images_and_statistics(tmp_path):
     folder = tmp_path / "data"
     folder.mkdir()
-    for write in (projects.mar, projects.repa, projects.lightning_dit):
+    for write in (projects.mar, projects.repa, projects.lightning_dit, caches.diffusion_pipe, caches.simpletuner):
         write(folder)
     for path in folder.rglob("*.png"):
         write_png(torch.full((3, 8, 8), int(path.stem[-8:]), dtype=torch.uint8), str(path))
 
     modules = runner.run("docs/recipes.md").modules_in_python
-    repa, dit = (fit_module(data)["train"][0] for data in modules)
+    repa, dit, pipe, tuner = (fit_module(data)["train"][0] for data in modules)
 
     assert torch.equal(repa["image"][:, 0, 0, 0].long(), repa["label"] - 100)
     rows = [projects.noise(label - 100, (32, 16, 16), np.float32) for label in dit["label"].tolist()]
     stored = torch.from_numpy(np.stack(rows))
     torch.testing.assert_close(dit["latent"].mean(-1), (stored.mean(-1) - torch.arange(32)[:, None]) / 2)
+    assert pipe["caption"] == [f"row {row}" for row in caches.rows_in(pipe["latents"])]
+    assert caches.rows_in(tuner["text"]) == caches.rows_in(tuner["latent"])
 
 
 @pytest.mark.parametrize(

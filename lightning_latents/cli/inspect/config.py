@@ -12,6 +12,7 @@ from lightning_latents.cli.inspect.fields import SampledField
 from lightning_latents.cli.inspect.paths import Found
 from lightning_latents.cli.inspect.suggestion import Suggestion
 from lightning_latents.cli.inspect.trial import Outcome, Trial
+from lightning_latents.cli.inspect.wrapped import unwrapped
 from lightning_latents.cli.output import held_warnings
 from lightning_latents.config import Source, as_sources
 from lightning_latents.config.values import changed_settings
@@ -57,7 +58,7 @@ def tried_config(
     if _declares_fields(source):
         config = _as_declared(source, train, trial)
     else:
-        config = _suggested(found, train, trial, sampled, first_key)
+        config = _suggested(found, train, trial, unwrapped(found, sampled, rows), first_key)
     if config.data is not None and found.val:
         _add_val(config, config.data, found.val, trial)
     return config

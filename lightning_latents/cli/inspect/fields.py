@@ -1,6 +1,7 @@
 """What a sample of rows shows about each stored field."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -28,6 +29,9 @@ class SampledField:
     shapes: set[tuple[int, ...]] = field(default_factory=set)  # of arrays
     values: list[bytes] = field(default_factory=list)  # the first few that are not empty
     problem: str | None = None  # why the field could not be read
+    # Of an array that `wrapped.py` has found: the stored field that it comes from, and the `Field` that reads it.
+    column: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
 
     @property
     def shape(self) -> list[int | None] | None:

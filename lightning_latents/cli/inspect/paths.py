@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from lightning_latents.cli.inspect.sized import find_sized_cache
 from lightning_latents.cli.output import held_warnings
 from lightning_latents.config import Field, Source
 from lightning_latents.dataset.source import OpenSource, open_source
@@ -31,20 +32,32 @@ class Found:
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     val: str | None = None  # the path of the validation split that lies beside it
+    globs: dict[str, str] = field(default_factory=dict)  # more fields that `opened` has, by their names in a batch
 
 
 def find_source(source: Source) -> Found:
     """The source as given, or else the first guess that opens. If none does, the error is that of the source."""
+    sized = _as_sized_cache(source, has_failed=False)
+    if sized:
+        return sized
     try:
         found = _open(source)
     except LatentsError:
-        guessed = _as_tokens(source) or _from_children(source)
+        guessed = _as_tokens(source) or _from_children(source) or _as_sized_cache(source, has_failed=True)
         if guessed is None:
             raise
         return guessed
     if found.opened.table.is_token_stream and source.documents is None and source.format is None:
         return _as_tokens(source) or found
     return _with_labels(_narrowed(found))
+
+
+def _as_sized_cache(source: Source, has_failed: bool) -> Found | None:
+    cache = find_sized_cache(source, has_failed)
+    if cache is None:
+        return None
+    found = _try_to_open(replace(cache.source, fields=[*cache.globs.values(), "_key"]), "")
+    return found and replace(found, source=cache.source, notes=tuple(cache.notes), globs=cache.globs)
 
 
 def _as_tokens(source: Source) -> Found | None:

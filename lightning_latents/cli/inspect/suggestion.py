@@ -15,6 +15,8 @@ Settings = dict[str, Any]  # the arguments of a `Field`
 
 _FLIP = re.compile(r"(?P<plain>.+)_flip(ped)?")
 _LABEL_SEQUENCE = re.compile(r"label|target|(?<![a-z])tags?(?![a-z])", re.IGNORECASE)
+_TOKEN_IDS = re.compile(r"(token|input)_ids|tokens")
+_AXES_OF_PICTURE = 3
 _IGNORED_LABEL = -100  # torch's losses pass over it
 # Beyond this share of rows with no value, the field goes and not the rows.
 _MOST_MISSING = 0.25
@@ -54,6 +56,7 @@ class Suggestion:
             self._add_media()
         self._pair_flips()
         self._add_folder_label()
+        self._mention_flatten()
 
     @property
     def fields_argument(self) -> dict[str, Any] | list[str] | None:
@@ -66,8 +69,8 @@ class Suggestion:
     @property
     def where(self) -> str | None:
         conditions = [f"{quote_name(name)} is not None" for name in self._not_missing]
-        conditions += [f"size({quote_name(name)}) > 0" for name in self._not_empty]
-        return " and ".join(conditions) or None
+        conditions += [f"size({quote_name(self._sampled[name].column or name)}) > 0" for name in self._not_empty]
+        return " and ".join(dict.fromkeys(conditions)) or None
 
     def passing(self, sampled_rows: Ints) -> Ints:
         """Those of the sampled rows that `where` keeps."""
@@ -86,9 +89,11 @@ class Suggestion:
             self._add(field, self._settings(field))
 
     def _add(self, field: SampledField, settings: Settings) -> None:
-        self.fields[field.name] = settings or None
+        self.fields[field.name] = (field.settings | settings) or None
+        if "root" in field.settings:
+            self.notes.append(f"{field.column!r} names files outside the table's folder, which `root` allows.")
         if field.stored.has_missing or any(field.missing):
-            self._not_missing.append(field.name)
+            (self._not_empty if field.column else self._not_missing).append(field.name)
             self.notes.append(f"Some rows have no value for {field.name!r}, and `where` leaves those rows out.")
 
     def _why_unreadable(self, field: SampledField) -> str | None:
@@ -99,7 +104,7 @@ class Suggestion:
     def _why_unwanted(self, field: SampledField) -> str | None:
         missing = sum(field.missing)
         if missing > _MOST_MISSING * len(field.missing):
-            where = f"{quote_name(field.name)} is not None"
+            where = f"size({quote_name(field.column)}) > 0" if field.column else f"{quote_name(field.name)} is not None"
             return (
                 f"{missing} of the {len(field.missing)} sampled rows have no value for it. "
                 f"To read the others, add it to `fields`, with `where: {where}`."
@@ -151,6 +156,10 @@ class Suggestion:
         dtype = str(field.stored.dtype)
         if shape is None:
             return {}
+        # Pictures and clips are bucketed, even if the sampled ones happen to agree.
+        if field.column and len(shape) >= _AXES_OF_PICTURE and (None in shape or not self.bucket_by):
+            self.bucket_by = self.bucket_by or field.name
+            return {}
         if shape.count(None) == 1 and not self._has_stored_mask(field.name):
             return self._padding(field, shape.index(None))
         if None in shape:
@@ -162,7 +171,7 @@ class Suggestion:
                 self.notes.append(f"The tokens are read as {dtype}. For a raw file of another type, declare its dtype.")
             return {"cast": "int64"}
         is_batch_of_one = shape[:1] == [1] and (len(shape) == 1 or len(shape) > 3)
-        if is_batch_of_one:
+        if is_batch_of_one and not field.column:
             return {"shape": shape[1:]}
         if dtype in ("uint8", "int8") and len(shape) == 1:
             return self._flat_bytes_settings(field, shape[0] or 0)
@@ -214,14 +223,27 @@ class Suggestion:
         """A field and its flipped twin become one `Choice`."""
         for match in filter(None, map(_FLIP.fullmatch, list(self.fields))):
             names = [match["plain"], match.string]
-            if names[0] not in self.fields or self.fields[names[0]] != self.fields[names[1]]:
+            if names[0] not in self.fields:
+                continue
+            options = [{"name": name} | (self.fields[name] or {}) for name in names]
+            if options[0] | {"name": None} != options[1] | {"name": None}:
                 continue
             plain, flipped = (self._sampled[name] for name in names)
             if plain.stored != flipped.stored or plain.sizes != flipped.sizes:
                 continue
-            settings = self.fields.pop(flipped.name)
-            options = [{"name": name, **settings} for name in names] if settings else names
-            self.fields[plain.name] = {"options": options, "group": "flip"}
+            del self.fields[flipped.name]
+            shortest = [option if len(option) > 1 else option["name"] for option in options]
+            self.fields[plain.name] = {"options": shortest, "group": "flip"}
+            if self.bucket_by == flipped.name:
+                self.bucket_by = plain.name
+
+    def _mention_flatten(self) -> None:
+        """Activations come as a vector for each of a row's token ids."""
+        shapes = {name: self._sampled[name].shape or [] for name in self.fields if name in self._sampled}
+        lengths = [shape for name, shape in shapes.items() if _TOKEN_IDS.fullmatch(name) and None not in shape]
+        vectors = [name for name, shape in shapes.items() if len(shape) == 2 and shape[:1] in lengths]
+        if vectors:
+            self.notes.append(f"{vectors[0]!r} has a vector for each token. To shuffle those, add `flatten: true`.")
 
     def _add_folder_label(self) -> None:
         folders = self._sampled.get("_folder")

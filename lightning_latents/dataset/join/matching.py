@@ -93,8 +93,10 @@ def match_rows(
     """`our_field` holds the source's keys, unless those are its rows' names. `Join.fields` names `columns`."""
     matcher = _Matcher(table, other, join, our_field, columns, source)
     if matcher.is_by_position:
-        if join.key_pattern is not None:
-            raise LatentsError(f"{other.label} is joined by position, so its key_pattern has no keys. Set Join(key=).")
+        if join.key_pattern or (source.key_pattern and source.join == (join,)):
+            raise LatentsError(
+                f"{other.label} is joined by position, so key_pattern has no keys to cut. Set Join(key=)."
+            )
         matcher.check_lengths()
         if join.key == ROW or not has_evidence(table, other):
             return Match()

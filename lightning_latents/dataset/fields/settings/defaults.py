@@ -1,5 +1,6 @@
 """Give a field's default to the rows that lack it, and say which rows have it."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import cast
 
@@ -80,7 +81,8 @@ class DefaultReader:
         is_typed = self._stored is not None and self._stored.kind in ("array", "text") and not field.load
         self._reader = make_reader(having) if len(having) or is_typed else None
         self.type = self._merged_type()
-        self._default = self._default_array(having) if self.type.dtype else self._default_object()
+        self._default = self._default_element() if self.type.dtype else self._default_object()
+        self._shape = self._default_shape(having) if self.type.dtype else ()
 
     @property
     def is_constant(self) -> bool:
@@ -96,7 +98,7 @@ class DefaultReader:
         lacking = np.flatnonzero(~is_present)
         parts: list[tuple[Ints | slice, Values, ValueType]] = []
         if len(lacking):
-            parts.append((lacking, self._default[np.zeros_like(lacking)], self.type))
+            parts.append((lacking, self._one_default()[np.zeros_like(lacking)], self.type))
         if len(having):
             assert self._reader is not None
             their_cells = {name: located[name][having] for name in self.stored_names}
@@ -132,13 +134,19 @@ class DefaultReader:
         dtype = field.cast or field.dtype or {bool: "bool", int: "int64"}.get(type(field.default), "float32")
         return ValueType("array", dtype, dtype)
 
-    def _default_object(self) -> Values:
+    def _one_default(self) -> Values:
+        if self.type.dtype is None:
+            return np.array([self._default], object)
+        row = cast(bytes, self._default) * math.prod(self._shape)
+        return Cells(Spans.of_values([row]), np.array([self._shape], np.int64))
+
+    def _default_object(self) -> object:
         default = self._field.default
         if self.type.kind != "object" and not isinstance(default, str):
             raise self._unfit("Give a string, or add cast= if the field holds numbers")
-        return np.array([str(default).encode() if self.type.kind == "bytes" else default], object)
+        return str(default).encode() if self.type.kind == "bytes" else default
 
-    def _default_array(self, having: Ints) -> Cells:
+    def _default_element(self) -> bytes:
         if isinstance(self._field.default, str):
             raise self._unfit("Give a number")
         try:
@@ -146,8 +154,7 @@ class DefaultReader:
             value = pad_value(self._output, as_pad, torch_dtype(str(self.type.dtype)))
         except LatentsError:
             raise self._unfit("Change the default, or add cast=") from None
-        shape = np.array([self._default_shape(having)], np.int64)
-        return Cells(Spans.of_values([raw_bytes(value).tobytes() * int(shape.prod())]), shape)
+        return raw_bytes(value).tobytes()
 
     def _default_shape(self, having: Ints) -> tuple[int, ...]:
         """That of the other rows, with no length along an axis in which they differ."""

@@ -15,7 +15,7 @@ from lightning_latents.errors import BadRow, LatentsError, examples
 from lightning_latents.formats.arrays.blobs import Blob, Buffered, check_end, check_fits_memory, outermost
 from lightning_latents.formats.arrays.readers import reader_for
 from lightning_latents.formats.arrays.stored import ENCODED, StoredArray, field_of
-from lightning_latents.formats.base import Cells
+from lightning_latents.formats.base import Cells, Table
 from lightning_latents.formats.globs import only_match
 from lightning_latents.formats.names import format_of
 from lightning_latents.formats.registry import ARRAY_FORMATS
@@ -129,10 +129,15 @@ def _copied(array: StoredArray) -> Spans:
     return Spans.of_values([array.read()])
 
 
+def folder_of(table: Table, name: str) -> str:
+    """The folder of the table that stores a field, which may be a joined one."""
+    label = origin(table, name)[0].label
+    return label if os.path.isdir(label) else os.path.dirname(label)
+
+
 def _root_of(source: OpenSource, name: str, field: SettledField) -> str:
     """The folder that holds the named files. By default it is that of the table which names them."""
-    label = origin(source.table, name)[0].label
-    root = str(field.root or (label if os.path.isdir(label) else os.path.dirname(label)))
+    root = str(field.root or folder_of(source.table, name))
     if is_url(root):
         raise LatentsError(
             f'Field {name!r} of source {source.name!r} names files in {root}, but load="path" reads local files only: '
