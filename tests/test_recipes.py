@@ -14,6 +14,7 @@ from tests.dataset.projects import ROWS, TEXT, noise
 from tests.dataset.training import fit, fit_by_command, joined
 from tests.formats.indexed_support import snapshot, write_mds
 from tests.support.ranks import run_ranks
+from tests.test_cache_recipes import CACHE_RECIPES
 from tests.test_token_recipes import TOKEN_RECIPES
 
 RECIPES = Path(__file__).parents[1] / "configs" / "recipes"
@@ -65,7 +66,7 @@ def assert_sampled(latents, means):
 def test_every_recipe_has_a_test_and_is_in_the_manual():
     manual = (RECIPES.parents[1] / "docs" / "recipes.md").read_text()
     for path in RECIPES.iterdir():
-        assert f"test_{path.stem}" in globals() or path.stem in TOKEN_RECIPES
+        assert f"test_{path.stem}" in globals() or path.stem in TOKEN_RECIPES | CACHE_RECIPES
         assert f"recipes/{path.name}" in manual
 
 

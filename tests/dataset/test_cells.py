@@ -232,6 +232,6 @@ def test_the_settings_survive_a_printed_config_and_a_pickle(all_settings):
     assert found["code"].tolist() == [0, 1, 0, 1]
 
 
-@pytest.mark.parametrize("command", [["inspect"], ["verify"], ["stats", "--field", "held"], ["pack", "out"]], ids=str)
+@pytest.mark.parametrize("command", [["inspect"], ["verify"], ["stats"], ["pack", "out"]], ids=str)
 def test_the_tools_take_the_settings(all_settings, command):
     assert main([command[0], str(all_settings), *command[1:]]) == 0

@@ -1,5 +1,7 @@
 """`Field(default=)` fills what a source or a row lacks, and `<field>_present` says where."""
 
+import json
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -8,6 +10,7 @@ import torch
 import yaml
 
 from lightning_latents import Choice, Field, LatentDataset, LatentLoader, LatentsError, Source
+from lightning_latents.cli import main
 from tests.dataset.helpers import everything, read, stacked, written
 from tests.dataset.training import _parser
 
@@ -74,6 +77,13 @@ def test_nulls_and_empty_cells_take_the_default(tmp_path):
     assert (batch["caption"], batch["caption_present"].tolist()) == (["a", "none", "none"], [True, False, False])
     assert batch["raw"].tolist() == [[0.5, 0.5], [1, 1], [0.5, 0.5]]
     assert batch["tokens_mask"].sum(1).tolist() == [2, 0, 1]
+
+
+def test_stats_leaves_defaults_out(tmp_path, capsys):
+    path = table(tmp_path, x=[[2.0], None, [4.0]], y=[None, 1.0, 7.0])
+    assert main(["stats", str(path), "--fields", "{x: {default: 0}, y: {default: 0}}", "--json"]) == 0
+    fields = json.loads(capsys.readouterr().out)["fields"]
+    assert [np.mean(fields[name]["mean"]) for name in "xy"] == [3, 4]
 
 
 def test_a_null_in_json_takes_the_default(tmp_path):

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from lightning_latents.cli.stats.plot import plot
 from lightning_latents.config import Source
 from lightning_latents.dataset.batch.tensors import as_tensor, shape_of, torch_dtype
 from lightning_latents.dataset.dataset import check_weights
+from lightning_latents.dataset.fields.declared import presence_of
 from lightning_latents.dataset.fields.field import ValueType
 from lightning_latents.dataset.fields.reader import SourceReader
 from lightning_latents.dataset.fields.schema import settle_outputs
@@ -110,21 +111,31 @@ def _first_weight(source: Source, rows: int) -> float:
 
 
 def _measure(reader: SourceReader, moments: Mapping[str, Moments]) -> None:
-    """Padding does not count. Each `Choice` is drawn, and each source of a mixture counts, as in training."""
+    """Padding and defaults do not count. Each `Choice` is drawn, and each source is weighted, as in training."""
     source = reader.source
     weight = _first_weight(source.config, source.selection.count) / source.selection.count
     pieces = Pieces(source.selection, _PIECE_BYTES)
     with progress("Measuring", source.selection.count) as advance:
         for rows in pieces:
             seeds = hash_arrays(rows).view(np.int64)
-            for name, cells in reader.read(rows, seeds).items():
+            fields = reader.read(rows, seeds)
+            for name, cells in fields.items():
                 assert isinstance(cells, Cells)
+                if name in reader.defaulted:
+                    cells = _emptied(cells, cast(Cells, fields[presence_of(name)]))
                 pieces.saw(int(cells.spans.sizes.sum()))
                 for members, values in _by_shape(cells, reader.types[name]):
                     moments[name].add(values, weight)
                     if not moments[name].std.isfinite().all():
                         raise _nonfinite(source, name, rows[members], values)
             advance(len(rows))
+
+
+def _emptied(cells: Cells, presence: Cells) -> Cells:
+    """The same rows, of which those that took a default are empty, and so have a shape of their own."""
+    is_present = presence.spans.gather(1).astype(np.int64)
+    shapes = np.hstack([cast(Ints, cells.shapes), np.full_like(is_present, -1)]) * is_present
+    return Cells(cells.spans.narrow(0, cells.spans.sizes * is_present[:, 0]), shapes)
 
 
 def _by_shape(cells: Cells, value_type: ValueType) -> Iterator[tuple[Ints | slice, torch.Tensor]]:
