@@ -13,6 +13,7 @@ nav:
       - Your first run: getting-started.md
       - demo.md
   - How-to:
+      - migrating.md
       - resume.md
       - steering.md
       - launchers.md

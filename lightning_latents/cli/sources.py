@@ -2,11 +2,12 @@
 
 import argparse
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 from lightning_latents.cli.config_file import parse_yaml, read_config
 from lightning_latents.config import Source, as_sources
 from lightning_latents.errors import LatentsError, examples
+from lightning_latents.formats.base import FileLayout
 from lightning_latents.trainer.splits import SPLITS
 
 _PLAIN_FLAGS = (
@@ -33,7 +34,7 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     add("--source", metavar="NUMBER", type=int, help="one source of a list, counting from 0")
     add = parser.add_argument_group("source", "These override the YAML file.").add_argument
     add("--format", help="the file format, where detection is not enough")
-    add("--layout", choices=["stacked", "samples"], help="rows along each array's first axis, or a row per file")
+    add("--layout", choices=get_args(FileLayout), help="rows along the first axis, or a row per file or HDF5 group")
     add("--fields", help="names with commas between, or YAML such as '{z: {name: latent, dtype: float16}}'")
     add("--join", action="append", help="a table or dataset, or YAML such as '{path: labels.csv, key: name}'")
     add("--where", metavar="EXPRESSION", help="keep the rows that pass, such as 'height >= 256'")

@@ -85,7 +85,7 @@ class Source:
         name: What messages call the source. By default it is the last part of the path, or a dataset's class.
         format: The file format, such as "npy", "parquet" or "tokens". By default it is detected.
         layout: "stacked" if the rows lie along each array's first axis, or "samples" if each file or archive member is
-            a row. By default it is detected.
+            a row. In HDF5, "groups" makes a row of each group. By default it is detected.
         fields: A list of stored names, or a mapping from each name in the batch to a stored name, a `Field` or a
             `Choice`. By default all fields are read, but for pickles and for extras such as a row's `_key`.
         join: More fields, from tables or other datasets: a path, a `Join`, or a list of these.
@@ -120,7 +120,7 @@ class Source:
     _: KW_ONLY
     name: str | None = None
     format: str | None = None
-    layout: Literal["stacked", "samples"] | None = None
+    layout: Literal["stacked", "samples", "groups"] | None = None
     fields: FieldsArgument | None = None
     join: Join | Sequence[Join | PathArgument] | PathArgument | None = None
     key_pattern: str | None = None
@@ -161,7 +161,7 @@ class Source:
         _check_key_pattern(self.key_pattern)
         if self.key_pattern is not None and not self.join:
             raise LatentsError("key_pattern says what joins match on, but the source has no join. Remove it.")
-        one_of("layout", self.layout, ["stacked", "samples", None])
+        one_of("layout", self.layout, ["stacked", "samples", "groups", None])
         one_of("read_ahead", self.read_ahead, ["auto", "files", "rows"])
         if self.weight is not None and self.repeats != 1:
             raise LatentsError("weight and repeats both say how often a source's rows come. Give one of them.")

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     from lightning_latents.formats.chosen import ChosenFiles
 
-FileLayout = Literal["stacked", "samples"]
+FileLayout = Literal["stacked", "samples", "groups"]
 
 _SAMPLED_FILES = 4
 _SAMPLES_PER_FILE = 4

@@ -17,9 +17,10 @@ from lightning_latents.formats.saves import check_indexes, check_shard_counts, w
 from lightning_latents.storage.files.location import Location
 
 _REWRITE = "Save the rows with LatentWriter."
+_WRAP = "Give a map-style dataset that reads it in place of the path, or save its rows with LatentWriter."
 _ADVICE_BY_EXTENSION = {
     **dict.fromkeys(["pkl", "pickle", "joblib"], f"Whole pickles are not read, since they can run code. {_REWRITE}"),
-    **dict.fromkeys(["h5", "hdf5", "mdb", "zarr", "tfrecord"], f"That format is not read. {_REWRITE}"),
+    **dict.fromkeys(["mdb", "zarr", "tfrecord"], f"That format is not read. {_WRAP}"),
     **dict.fromkeys(PATH_EXTENSIONS, "Give the table's file, or a glob of its files."),
 }
 _MAGIC_BYTES = 64
@@ -72,7 +73,8 @@ def choose_files(location: Location, found: Walk, source: Source) -> ChosenFiles
     if source.format is not None:
         format = source.format
     elif by_format:
-        format = _main_format(location, by_format)
+        others = {format: names for format, names in by_format.items() if not FILE_FORMATS[format].gives_way}
+        format = _main_format(location, others or by_format)
     else:
         format = _format_by_magic(location, found.names)
     spare = _spare_files(format, found.names)

@@ -26,6 +26,7 @@ class FileFormat:
     is_zip: bool = False  # a file is a zip archive, which can hold a CRC for each member
     # An archive of any files, which is read in this other format if it holds nothing but a few arrays.
     as_arrays: str | None = None
+    gives_way: bool = False  # in a folder with files of another format, those are the data
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,13 @@ FORMATS: dict[str, FileFormat | PathFormat] = {
     "tokens": FileFormat("tokens.open:open_tokens", ("bin",), spare_extensions=("ds", "npy")),
     "megatron": FileFormat("tokens.open:open_tokens", (), spare_extensions=("bin",)),
     "raw": FileFormat("arrays.headerless:open_headerless", (), spare_extensions=("bin", "raw", "dat", "npy")),
+    "hdf5": FileFormat(
+        "hdf5.table:open_hdf5",
+        ("h5", "hdf5"),
+        layouts=("stacked", "samples", "groups"),
+        magic=b"\x89HDF\r\n\x1a\n",
+        gives_way=True,
+    ),
     "csv": replace(_TEXT, extensions=("csv", "tsv")),
     "jsonl": replace(_TEXT, extensions=("jsonl", "ndjson")),
 }

@@ -61,7 +61,8 @@ class _Checks:
         self._label = location.label
         self._names = names
         self._table = table
-        self._are_shards = len(table.shard_rows) == len(names)
+        has_file_per_row = table.layout == "samples" and table.rows == len(names)
+        self._are_shards = len(table.shard_rows) == len(names) and not has_file_per_row
         self.are_rows = table.layout == "samples" and not self._are_shards
         self._settle = _SETTLE_ROWS if self.are_rows else _SETTLE
 

@@ -37,14 +37,17 @@ def read(page):
     return (ROOT / page).read_text(encoding="utf-8")
 
 
-def run(page, *, given=None, replacing=None):
-    """`given` has the names that the page takes for granted, and `replacing` swaps its placeholders for real values."""
+def run(page, *, given=None, replacing=None, module=None):
+    """`given` has the names that the page takes for granted, and `replacing` swaps its placeholders for real values.
+
+    With a `module`, the page runs in that, so that its YAML can name its classes.
+    """
     text = read(page)
     for placeholder, value in (replacing or {}).items():
         assert placeholder in text
         text = text.replace(placeholder, value)
 
-    results = Results({"__name__": "example", **(given or {})})
+    results = Results(vars(module) if module else {"__name__": "example", **(given or {})})
     blocks = _BLOCK.findall(text)
     for (language, code), following in zip(blocks, [*blocks[1:], ("", "")], strict=True):
         if language == "python":

@@ -67,7 +67,7 @@ def test_words_in_the_names_of_rows_are_no_splits(tmp_path):
     [
         ({}, {}, "but nothing"),
         ({"a.pkl": b"x"}, {}, "pickles are not read"),
-        ({"a.h5": b"x"}, {}, "not read.*LatentWriter"),
+        ({"a.mdb": b"x"}, {}, "not read.*LatentWriter"),
         ({"a.csv": "x\n1\n"}, {}, "Give the table's file"),
         ({"a.npy": zeros(2)}, {"format": "npyy"}, "Did you mean 'npy'"),
         ({"a.npy": zeros(2)}, {"format": "parquet"}, "no parquet file, but 'a.npy'"),
