@@ -20,7 +20,7 @@ from benchmarks.workloads import DIT, EMB, SD
 
 _ROOT = Path(__file__).parents[1]
 _WORKLOADS = {workload.name: workload for workload in (DIT, SD, EMB)}
-_FOR_EACH_WORKLOAD = {part.__name__: part for part in (speed.formats, speed.variants)}
+_FOR_EACH_WORKLOAD = {part.__name__: part for part in (speed.formats, speed.variants, speed.hdf5)}
 _ONCE = {
     part.__name__: part
     for part in (

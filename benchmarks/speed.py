@@ -63,6 +63,23 @@ def variants(run: Run, workload: Workload) -> None:
         run.report.at_least(f"`{workload.name}`: {case} / plain {format}", ratios(results, case, format), 0.8)
 
 
+def hdf5(run: Run, workload: Workload) -> None:
+    """One HDF5 file, in one piece and in chunks of a row, beside the limit and h5py on the same file."""
+    workload = workload.shrunk(run.size.shrink)
+    storages = {"contiguous": None, "chunked": 1}
+    loaders = {LIMIT: [Entry("plain:Limit", _data(run, workload, "npy"))]}
+    for storage, chunk_rows in storages.items():
+        folder = run.data(workload, f"HDF5-{storage}", "hdf5:write", chunk_rows)
+        loaders[f"Ours, {storage}"] = [Entry("ours:loader", folder)]
+        loaders[f"h5py, {storage}"] = _with_workers("hdf5:loader", folder)
+    results = run.compare(workload, loaders)
+    _show(run, f"HDF5, `{workload.name}`", results, LIMIT)
+    for storage in storages:
+        ours = f"Ours, {storage}"
+        for baseline, least in ((LIMIT, 0.5), (f"h5py, {storage}", 5)):
+            run.report.at_least(f"HDF5, `{workload.name}`: {ours} / {baseline}", ratios(results, ours, baseline), least)
+
+
 def tokens(run: Run) -> None:
     workload = TOKENS.shrunk(run.size.shrink)
     folder = run.data(workload, "LitData", "lit:write_tokens")
