@@ -12,7 +12,7 @@ from lightning_latents import LatentDataModule
 from tests.dataset.training import Recorder
 from tests.docs import runner
 from tests.support.commands import ROOT
-from tests.trainer.judge import QUIET
+from tests.trainer.judge import QUIET, At
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -70,9 +70,9 @@ def test_a_checkpoint_with_litdatas_place_keeps_its_step(caplog):
     from litdata import StreamingDataLoader, StreamingDataset
 
     path = "tests/fixtures/litdata_dict"
-    old = Trainer(max_steps=2, **QUIET)
+    save = At(2, lambda trainer: trainer.save_checkpoint("old.ckpt"), hooks=["on_train_batch_end"])
+    old = Trainer(max_epochs=1, callbacks=[save], **QUIET)
     old.fit(Recorder(), StreamingDataLoader(StreamingDataset(path), batch_size=4))
-    old.save_checkpoint("old.ckpt")
     assert torch.load("old.ckpt", weights_only=False)["loops"]["fit_loop"]["state_dict"]["combined_loader"]
 
     data = LatentDataModule(path, batch_size=4)

@@ -1,9 +1,11 @@
 """Write with Mosaic's own writer, and compare with its own reader."""
 
 import json
+import re
 import shutil
 from decimal import Decimal
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from streaming.base.format import reader_from_json
 from streaming.base.format.mds.encodings import get_mds_encodings
 from streaming.base.util import merge_index
 
-from lightning_latents import LatentDataset, LatentsError
+from lightning_latents import LatentDataModule, LatentDataset, LatentsError
 from lightning_latents.dataset.dataset import opened_sources
 from tests.formats.indexed_support import (
     COMPRESSORS,
@@ -27,6 +29,7 @@ from tests.formats.indexed_support import (
     snapshot,
     write_mds,
 )
+from tests.support.commands import ROOT
 
 DTYPES = ["uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]
 COMPRESSIONS = [None, None, None, "zstd", "zstd:7", "gz", "gz:1", "bz2", "br", "br:3", "snappy"]
@@ -168,3 +171,15 @@ def test_the_main_suites_writer_makes_the_shards_that_mosaic_makes(compression, 
     assert our_shard.name == real_shard.name
     assert decompress(compression, our_shard.read_bytes()) == decompress(compression, real_shard.read_bytes())
     assert_same(read_all(real), read_with_mosaic(ours))
+
+
+def test_the_manuals_before_and_after_give_the_same_rows(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    section = (ROOT / "docs/migrating.md").read_text().split("\n## From Mosaic\n")[1].split("\n## ")[0]
+    fitted = []
+    trainer = SimpleNamespace(fit=lambda model, data: fitted.append(data))
+    for code in re.findall(r"```python\n(.*?)```", section, re.DOTALL):
+        exec(code, {"trainer": trainer, "model": None, "LatentDataModule": LatentDataModule})
+    before, after = fitted
+    ids = [sorted(n for batch in loader for n in batch["label"].tolist()) for loader in (before, after.train_dataloader())]
+    assert ids[0] == ids[1] != []
