@@ -5,10 +5,9 @@ few rows. So their cost does not grow with the data, and no remote shard gets an
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 
 import numpy as np
 
@@ -57,7 +56,7 @@ def take_digests(source: OpenSource) -> Digests:
     own_marks: list[list[str]] = []
     for series, names_here in _file_series(source.table, [name for name in names if name not in fields]):
         marks = _marks(series)
-        files = digest(chain(series.sample, map(str.encode, marks)))
+        files = digest([*series.sample, "".join(marks).encode()])
         fields |= {name: digest_texts([files, *values[name]]) for name in names_here}
         shard_orders |= _shard_orders(series, marks)
         if names_here[0] in own and series.marks_cover != "sizes":
@@ -69,8 +68,8 @@ def take_digests(source: OpenSource) -> Digests:
         joined={column: fields[name] for name, column in _joined_columns(source.table, joined).items()},
         shard_orders=shard_orders,
     )
-    row_landmarks = _landmarks(rows, _merge([values[name] for name in own]))
-    return Digests(content, row_landmarks, _landmarks(_shard_starts(source.table), _merge(own_marks)))
+    row_landmarks = _landmarks(rows, [values[name] for name in own])
+    return Digests(content, row_landmarks, _landmarks(_shard_starts(source.table), own_marks))
 
 
 def row_digests(table: Table, names: Sequence[str], rows: Ints) -> list[str]:
@@ -163,15 +162,21 @@ def _look_into(file: File) -> str:
 
 def _merge(columns: Sequence[Sequence[str]]) -> list[str]:
     """One digest for each line of several columns, whatever the order of the columns."""
-    return [digest_texts(sorted(line)) for line in zip(*columns, strict=True)]
+    return [digest_texts(line) for line in _lines(columns)]
+
+
+def _lines(columns: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
+    return list(map(tuple, map(sorted, zip(*columns, strict=True))))
 
 
 def _shard_starts(table: Table) -> Ints:
     return table.shard_ends - table.shard_rows
 
 
-def _landmarks(rows: Ints, digests: Sequence[str]) -> tuple[Landmark, ...]:
-    """A few of those whose digest comes once. A value that many rows share would be found in the wrong place."""
-    counts: Mapping[str, int] = Counter(digests)
-    unique = [(row, found) for row, found in zip(rows.tolist(), digests, strict=False) if counts[found] == 1]
-    return tuple(unique[place] for place in spread(len(unique), _LANDMARKS))
+def _landmarks(rows: Ints, columns: Sequence[Sequence[str]]) -> tuple[Landmark, ...]:
+    """A few of the rows whose line comes once. A value that many rows share would be found in the wrong place."""
+    lines = _lines(columns)
+    counts = Counter(lines)
+    unique = [number for number, line in enumerate(lines) if counts[line] == 1]
+    chosen = [unique[place] for place in spread(len(unique), _LANDMARKS)]
+    return tuple((int(rows[number]), digest_texts(lines[number])) for number in chosen)

@@ -3,13 +3,21 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from lightning_latents.config import Field, Source
 from lightning_latents.config.fields import declared_names
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.arrays.blobs import refuse_lfs_pointer
 from lightning_latents.formats.arrays.parsers import magics
-from lightning_latents.formats.names import OWN_SOURCES, format_of, is_series, refuse_mixed_splits, split_name
+from lightning_latents.formats.names import (
+    OWN_SOURCES,
+    format_of,
+    is_series,
+    patterns_of,
+    refuse_mixed_splits,
+    split_name,
+)
 from lightning_latents.formats.registry import ARRAY_FORMATS, FILE_FORMATS, FORMATS, PATH_EXTENSIONS
 from lightning_latents.formats.samples.listing import Walk
 from lightning_latents.formats.samples.naming import in_natural_order
@@ -40,6 +48,16 @@ class ChosenFiles:
     def are_listed(self) -> bool:
         """Whether the path is a list of files, which is taken at its word."""
         return isinstance(self.source.path, tuple)
+
+    @cached_property
+    def stems(self) -> list[str]:
+        """The names without their extensions."""
+        return [split_name(name)[0] for name in self.names]
+
+    @cached_property
+    def patterns(self) -> list[str]:
+        """The stems with "#" for each number. Most folders have only a few different ones."""
+        return patterns_of(self.stems)
 
     def as_shards(self) -> Sequence[str]:
         """The names, after checking that they are the shards of one split and of one whole save."""

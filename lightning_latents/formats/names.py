@@ -1,7 +1,7 @@
 """What file names tell: the format, the stem, and the split."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.registry import FILE_FORMATS
@@ -13,7 +13,8 @@ OWN_SOURCES = (
 )
 
 _FORMATS = {extension: format for format, entry in FILE_FORMATS.items() for extension in entry.extensions}
-_SPLIT = re.compile(r"(?<![a-z])(train|val|eval|test|dev)(?:ing|id|idation)?(?![a-z])")
+_SPLIT_START = re.compile("train|val|eval|test|dev")  # Far quicker to search for, and most folders have none.
+_SPLIT = re.compile(rf"(?<![a-z])({_SPLIT_START.pattern})(?:ing|id|idation)?(?![a-z])")
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -48,6 +49,11 @@ def pattern_of(name: str) -> str:
     return NUMBER.sub("#", split_name(name)[0])
 
 
+def patterns_of(stems: Sequence[str]) -> list[str]:
+    """`pattern_of` for many names that have lost their extensions, in one pass."""
+    return NUMBER.sub("#", "\0".join(stems)).split("\0") if stems else []
+
+
 def stem_of(path: str) -> str:
     """Of a file, without its folders."""
     return split_name(last_part(path))[0]
@@ -62,8 +68,10 @@ def is_hidden_member(name: str) -> bool:
     return may_be_hidden and any(map(is_hidden, name.split("/")))
 
 
-def refuse_mixed_splits(label: str, names: Iterable[str], way_out: str) -> None:
+def refuse_mixed_splits(label: str, names: Sequence[str], way_out: str) -> None:
     """Training on a folder's validation rows would go unnoticed."""
+    if len(set(_SPLIT_START.findall(" ".join(names).lower()))) < 2:
+        return
     splits: dict[str, str] = {}
     for name in names:
         match = _SPLIT.search(name.lower())

@@ -20,13 +20,19 @@ _LIST_THEM = "Remove the files of the other save, or give a list of the files th
 
 def without_hugging_face_caches(names: list[str]) -> list[str]:
     """`Dataset.map` and `shuffle` leave their results beside the shards, and the rows would come twice."""
-    return [name for name in names if not _HUGGING_FACE_CACHE.search(name)] or names
+    caches = {name for name in names if name.endswith(".arrow") and _HUGGING_FACE_CACHE.search(name)}
+    return [name for name in names if name not in caches] or names
+
+
+def counted_shards(names: Iterable[str]) -> list[re.Match[str]]:
+    """The match of `SHARD_COUNT` in each name that has one. Looking for the word first is far quicker."""
+    return list(filter(None, (SHARD_COUNT.search(name) for name in names if "of" in name)))
 
 
 def check_shard_counts(location: Location, names: Sequence[str]) -> None:
     """Names such as `data-00001-of-00004` promise a count. A glob may choose some of the shards, and a folder not."""
     series: dict[str, list[re.Match[str]]] = {}
-    for match in filter(None, map(SHARD_COUNT.search, names)):
+    for match in counted_shards(names):
         series.setdefault(match.string[: match.start()], []).append(match)
 
     for start, matches in series.items():
@@ -58,7 +64,7 @@ def _refuse_repeated_shards(location: Location, names: Iterable[str]) -> None:
 def check_indexes(location: Location, names: Collection[str], all_names: Iterable[str]) -> None:
     """Compare the shards with Hugging Face's `state.json` and `*.index.json`, at any depth of a folder."""
     for index in all_names:
-        if posixpath.basename(index) != "state.json" and not index.endswith(".index.json"):
+        if index != "state.json" and not index.endswith(("/state.json", ".index.json")):
             continue
         parent = posixpath.dirname(index)
         listed = {posixpath.normpath(posixpath.join(parent, name)) for name in _read_index(location, index)}

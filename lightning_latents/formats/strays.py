@@ -4,7 +4,6 @@ Only a shard that is provably read twice is refused. All else is a doubt, which 
 """
 
 import os
-import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,8 +12,8 @@ from itertools import chain, pairwise
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.base import Table, sample_files
 from lightning_latents.formats.chosen import ChosenFiles
-from lightning_latents.formats.names import NUMBER, OWN_SOURCES, format_of, last_part, pattern_of, split_name
-from lightning_latents.formats.saves import SHARD_COUNT
+from lightning_latents.formats.names import NUMBER, OWN_SOURCES, format_of, last_part, pattern_of
+from lightning_latents.formats.saves import SHARD_COUNT, counted_shards
 from lightning_latents.storage.files.links import find_aliases
 from lightning_latents.storage.files.location import Location
 
@@ -44,7 +43,7 @@ def doubt_files(files: ChosenFiles, table: Table) -> str | None:
     """The first reason to think that the files, which `table` has read from a folder or a glob, are not the data."""
     if len(files.names) == 1:
         return _doubt_lone_file(files)
-    checks = _Checks(files.location, files.names, table)
+    checks = _Checks(files, table)
     doubts = [checks.aliases(), checks.copies(), checks.outsiders()]
     if files.location.names is None:
         doubts.insert(1, checks.splits())
@@ -56,13 +55,16 @@ def doubt_files(files: ChosenFiles, table: Table) -> str | None:
 class _Checks:
     """The checks on the files of a table. Each method yields the doubts of one kind."""
 
-    def __init__(self, location: Location, names: Sequence[str], table: Table) -> None:
-        self._location = location
-        self._label = location.label
-        self._names = names
+    def __init__(self, files: ChosenFiles, table: Table) -> None:
+        self._location = files.location
+        self._label = files.location.label
+        self._names = files.names
+        self._stems = files.stems
+        self._patterns = files.patterns
+        self._distinct_patterns = set(files.patterns)
         self._table = table
-        has_file_per_row = table.layout == "samples" and table.rows == len(names)
-        self._are_shards = len(table.shard_rows) == len(names) and not has_file_per_row
+        has_file_per_row = table.layout == "samples" and table.rows == len(files.names)
+        self._are_shards = len(table.shard_rows) == len(files.names) and not has_file_per_row
         self.are_rows = table.layout == "samples" and not self._are_shards
         self._settle = _SETTLE_ROWS if self.are_rows else _SETTLE
 
@@ -81,9 +83,9 @@ class _Checks:
 
     def splits(self) -> Iterator[str]:
         """Every file is named for a split, and not all for one. Among classes, `train` is just one of many."""
-        names = dict.fromkeys(map(posixpath.dirname, self._names)) if self.are_rows else self._names
+        names = (name.rpartition("/")[0] for name in self._names) if self.are_rows else self._names
         first_names: dict[frozenset[str], str] = {}
-        for name in names:
+        for name in dict.fromkeys(names):
             words = frozenset(_SPLIT_WORD.findall(name.lower()))
             if not words:
                 return
@@ -96,13 +98,12 @@ class _Checks:
 
     def copies(self) -> Iterator[str]:
         # The extension does not count: `a.tar` is `a.tar.gz` unpacked. A row's files do share their stem.
-        originals: dict[str, str] = {}
-        for name in self._names:
-            originals.setdefault(split_name(name)[0], name)
-            originals[name] = name  # `np.save` to "a.npy.tmp" writes "a.npy.tmp.npy".
-        for name in self._names:
-            stem = split_name(name)[0]
-            unmarked = _COPY_MARK.sub("", stem)
+        originals = dict(zip(reversed(self._stems), reversed(self._names), strict=True))
+        # `np.save` to "a.npy.tmp" writes "a.npy.tmp.npy".
+        originals.update(zip(self._names, self._names, strict=True))
+        marked = {pattern for pattern in self._distinct_patterns if _COPY_MARK.search(pattern.replace("#", "0"))}
+        for name, stem, pattern in zip(self._names, self._stems, self._patterns, strict=True):
+            unmarked = _COPY_MARK.sub("", stem) if pattern in marked else stem
             original = originals.get(unmarked, name)
             if original == name or (self.are_rows and unmarked == stem):
                 continue
@@ -117,9 +118,9 @@ class _Checks:
 
     def outsiders(self) -> Iterator[str]:
         """A file or two beside one numbered series: the shards merged into one, or statistics."""
-        if not (self._are_shards or self.are_rows):
+        if not (self._are_shards or self.are_rows) or len(self._distinct_patterns) == 1:
             return
-        patterns = [pattern_of(last_part(name)) for name in self._names]
+        patterns = list(map(last_part, self._patterns))
         series, length = Counter(patterns).most_common(1)[0]
         if not 0 < len(patterns) - length <= min(_MOST_OUTSIDERS, length - 1):
             return
@@ -134,9 +135,10 @@ class _Checks:
 
     def ranges(self) -> Iterator[str]:
         """Shards that are named for their rows, as `emb_100-200` is, must follow each other."""
-        stems = [split_name(name)[0] for name in self._names]
-        matches = list(filter(None, map(_RANGE.search, stems)))
-        if not self._are_shards or len(matches) < len(self._names):
+        if not self._are_shards or not _RANGE.search(self._stems[0]):
+            return
+        matches = list(filter(None, map(_RANGE.search, self._stems)))
+        if len(matches) < len(self._names):
             return
         rows = self._table.shard_rows.tolist()
         excess = {count - (int(match[2]) - int(match[1])) for match, count in zip(matches, rows, strict=True)}
@@ -154,22 +156,22 @@ class _Checks:
 
     def gaps(self) -> Iterator[str]:
         """Numbers that a series of shards skips or repeats. Offsets, times and hashes skip more than they use."""
-        names = [name for name in self._names if not SHARD_COUNT.search(name)]
+        counted = {match.string for match in counted_shards(self._names)}
         first_names: dict[tuple[str, tuple[int, ...]], str] = {}
-        runs: dict[tuple[str, tuple[int, ...]], dict[int, str]] = {}
-        for name in names:
-            # The value of a partition, such as `label=4/`, counts nothing: it names a series.
-            pattern = "".join(_PARTITION.findall(name)) + pattern_of(name)
-            numbers = tuple(map(int, NUMBER.findall(_PARTITION.sub("", split_name(name)[0]))))
-            first = first_names.setdefault((pattern, numbers), name)
+        for name, stem, pattern in zip(self._names, self._stems, self._patterns, strict=True):
+            if name in counted:
+                continue
+            first = first_names.setdefault(_place_in_series(stem, pattern), name)
             if first != name:
                 yield f"{first!r} and {name!r} in {self._label} have the same number. Remove the older. {self._settle}"
-            for place, number in enumerate(numbers):
-                runs.setdefault((pattern, numbers[:place]), {}).setdefault(number, name)
 
         last_numbers = sorted(numbers[-1] for _, numbers in first_names if numbers)
         if all(after == before + 1 for before, after in pairwise(last_numbers)):
-            return  # The series take turns, as in `rank0_step0`, `rank1_step1`, `rank0_step2`.
+            return  # There is one series, or they take turns, as in `rank0_step0`, `rank1_step1`, `rank0_step2`.
+        runs: dict[tuple[str, tuple[int, ...]], dict[int, str]] = {}
+        for (pattern, numbers), name in first_names.items():
+            for place, number in enumerate(numbers):
+                runs.setdefault((pattern, numbers[:place]), {}).setdefault(number, name)
         for run in runs.values():
             skipped = max(run) - min(run) + 1 - len(run)
             if 0 < skipped < len(run):
@@ -181,7 +183,7 @@ class _Checks:
 
     def leftovers(self) -> Iterator[str]:
         """A shorter save over a longer one leaves a short shard in the middle, and only older files after it."""
-        if not self._are_shards or self._location.folder.is_remote or len(set(map(pattern_of, self._names))) > 1:
+        if not self._are_shards or self._location.folder.is_remote or len(self._distinct_patterns) > 1:
             return
         rows = self._table.shard_rows.tolist()
         last = next((shard for shard in range(len(rows) - 1) if rows[shard] != rows[0]), None)
@@ -222,9 +224,17 @@ class _Checks:
         return len({tuple(sample_files([file])) if file else None for file in files}) == 1
 
 
+def _place_in_series(stem: str, pattern: str) -> tuple[str, tuple[int, ...]]:
+    """A file's series and its numbers. The value of a partition, such as `label=4/`, is no number but a name."""
+    if "=" in stem:
+        pattern = "".join(_PARTITION.findall(stem)) + pattern
+        stem = _PARTITION.sub("", stem)
+    return pattern, tuple(map(int, NUMBER.findall(stem)))
+
+
 def _work_folders(location: Location, all_names: Sequence[str]) -> Iterator[str]:
     """Spark keeps failed attempts, and Delta Lake keeps removed files, among the data."""
-    for match in filter(None, map(_WORK_FOLDER.search, all_names)):
+    for match in filter(None, (_WORK_FOLDER.search(name) for name in all_names if "/" in name)):
         yield (
             f"{location.label} holds the folder {match[0]!r}, whose writer leaves files behind that are no longer "
             "part of the data. All are read. Give a list of the current files as the path."

@@ -35,11 +35,12 @@ from lightning_latents.storage.memory.spans import out_of_range
 
 # Room for millions of shards.
 _LARGEST_MANIFEST = 2**30
+_OWN_ENDINGS = (SHARD_SUFFIX, f"/{MANIFEST}", f"/{UNFINISHED}")
 
 
 def is_own_file(name: str) -> bool:
     """Whether a file belongs to a dataset in this format, finished or not."""
-    return name.endswith(SHARD_SUFFIX) or posixpath.basename(name) in (MANIFEST, UNFINISHED)
+    return name.endswith(_OWN_ENDINGS) or name in (MANIFEST, UNFINISHED)
 
 
 def has_manifest(location: Location) -> bool:

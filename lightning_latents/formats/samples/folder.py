@@ -107,11 +107,10 @@ class FolderTable(Table):
         return self.listing.keys()
 
     def file_of(self, row: int) -> str:
-        paths = (self._paths(np.array([row]), role)[0] for role in self._main_roles)
-        return next(filter(None, paths), self.label)
+        return self._main_files(np.array([row]))[0]
 
     def sample(self) -> Iterable[bytes]:
-        return self._sample_of(map(self.file_of, spread(self.rows, _PROBED_ROWS)))
+        return self._sample_of(self._main_files(np.array(spread(self.rows, _PROBED_ROWS))))
 
     def file_series(self, names: Sequence[str]) -> list[FileSeries]:
         by_role: dict[str | None, list[str]] = {}
@@ -142,6 +141,10 @@ class FolderTable(Table):
             for first in range(0, self.rows, _ROWS_AT_ONCE):
                 rows = np.arange(first, min(first + _ROWS_AT_ONCE, self.rows))
                 yield from filter(None, self._paths(rows, role))
+
+    def _main_files(self, rows: Ints) -> list[str]:
+        by_role = [self._paths(rows, role) for role in self._main_roles]
+        return [next(filter(None, paths), self.label) for paths in zip(*by_role, strict=True)]
 
     def _sample_of(self, paths: Iterable[str]) -> Iterator[bytes]:
         yield bytes.fromhex(self.listing.facts["keys"])

@@ -12,9 +12,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from lightning_latents.config import Source
+from lightning_latents.formats.names import split_name
 from lightning_latents.formats.samples.index import VERSION, IndexWriter, SampleIndex
 from lightning_latents.formats.samples.loose import find_loose_files
 from lightning_latents.formats.samples.naming import LABELS_FILE, group_rows, in_natural_order
@@ -22,6 +23,9 @@ from lightning_latents.storage.cache.folder import file_name
 from lightning_latents.storage.files.atomic import atomic_write
 from lightning_latents.storage.files.base import LocalFile, LocalFolder
 from lightning_latents.storage.files.location import Location
+
+if TYPE_CHECKING:
+    from lightning_latents.formats.chosen import ChosenFiles
 
 PATH_COLUMN = "/"  # followed by a role
 
@@ -72,21 +76,27 @@ def remembered_listing(location: Location, source: Source) -> tuple[SampleIndex,
     return None
 
 
-def make_listing(
-    location: Location, source: Source, found: Walk, format: str, extensions: Sequence[str]
-) -> SampleIndex:
-    """Rows are the files with one of the `extensions`. Files of the same stem give them more fields."""
-    is_list = isinstance(source.path, tuple)
+def make_listing(files: "ChosenFiles") -> SampleIndex:
+    """Rows are the chosen files. Others of the same stem give them more fields."""
+    location = files.location
+    found = files.found
+    format = files.format
+    is_list = files.are_listed
     wants_labels = location.names is None or (is_list and LABELS_FILE in found.names)
     labels = location.folder.find(LABELS_FILE) if wants_labels else None
-    names = found.names if is_list else sorted(found.names)
+    names: Sequence[str] = found.names if is_list else sorted(found.names)
 
     def write(stream: BinaryIO) -> None:
-        rows = group_rows(location.label, names if is_list else in_natural_order(names), extensions)
+        extensions = {split_name(name)[1] for name in files.names}
+        if is_list:
+            ordered = names
+        else:
+            ordered = files.names if len(files.names) == len(names) else in_natural_order(names)
+        rows = group_rows(location.label, ordered, extensions)
         writer = IndexWriter(stream, rows.keys)
         loose = find_loose_files(names, rows)
-        for role, files in (rows.roles | loose).items():
-            writer.hold(PATH_COLUMN + role, "bytes", None, [os.fsencode(name or "") for name in files])
+        for role, paths in (rows.roles | loose).items():
+            writer.hold(PATH_COLUMN + role, "bytes", None, [os.fsencode(path or "") for path in paths])
         writer.hold_folders("")
         if labels:
             writer.hold_labels(labels, "")

@@ -2,7 +2,7 @@
 
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.chosen import ChosenFiles
-from lightning_latents.formats.names import format_of, split_name
+from lightning_latents.formats.names import format_of
 from lightning_latents.formats.samples.archives import ArchiveTable
 from lightning_latents.formats.samples.folder import FolderTable
 from lightning_latents.formats.samples.listing import make_listing
@@ -25,6 +25,4 @@ def open_file_per_row(files: ChosenFiles) -> FolderTable:
         raise LatentsError(
             f"A file per row is known by its extension, and {first!r} lacks .{files.format}. Rename them."
         )
-    extensions = sorted({split_name(name)[1] for name in files.names})
-    listing = make_listing(location, files.source, files.found, files.format, extensions)
-    return FolderTable(location.folder.label, listing, files.source)
+    return FolderTable(location.folder.label, make_listing(files), files.source)

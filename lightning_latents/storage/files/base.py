@@ -4,7 +4,6 @@ import os
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from lightning_latents.errors import LatentsError
@@ -118,8 +117,7 @@ class Folder(ABC):
 
     def file(self, name: str, size: int | None = None) -> File:
         """A file that must exist, and have `size` bytes if that is given. The name may come from untrusted data."""
-        path = PurePosixPath(name)
-        if path.is_absolute() or ".." in path.parts or "\0" in name:
+        if name.startswith("/") or ".." in name.split("/") or "\0" in name:
             raise LatentsError(f"The index of {self.label} names {name!r}, which lies outside it. Write it again.")
         file = self.find(name)
         if file is None:
@@ -168,14 +166,16 @@ class LocalFile(File):
         return self._size
 
     def read(self, offset: int, size: int) -> bytes:
-        size = min(size, self.size - offset)
+        size = min(size, self._size - offset)
         if size <= 0:
             return b""
         try:
-            with open(self.path, "rb") as stream:
-                stream.seek(offset)
-                content = stream.read(size)
-                self._refuse_changes(stream.fileno())
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                content = _read_range(descriptor, offset, size)
+                self._refuse_changes(descriptor)
+            finally:
+                os.close(descriptor)
         except OSError as error:
             raise self._unreadable(error) from error
         if size < self.largest_noted_read and not self._is_ours:
@@ -232,6 +232,15 @@ class LocalFile(File):
         return LatentsError(f"Cannot read {self.label}: {error.strerror}. Restore it or its permissions.")
 
 
+def _read_range(descriptor: int, offset: int, size: int) -> bytes:
+    """One call gives at most 2 GiB, and on some mounts less."""
+    content = piece = os.pread(descriptor, size, offset)
+    while piece and len(content) < size:
+        piece = os.pread(descriptor, size - len(content), offset + len(content))
+        content += piece
+    return content
+
+
 def _identity(path: str, status: os.stat_result) -> str:
     return f"{path}:{status.st_size}:{status.st_mtime_ns}"
 
@@ -241,9 +250,10 @@ class LocalFolder(Folder):
 
     def __init__(self, path: str) -> None:
         self.label = self.path = path
+        self._prefix = os.path.join(path, "")
 
     def find(self, name: str) -> File | None:
-        path = os.path.join(self.path, name)
+        path = self._prefix + name
         try:
             status = os.stat(path)
         except (FileNotFoundError, NotADirectoryError):

@@ -21,6 +21,7 @@ from lightning_latents.storage.remote.urls import find_urls
 
 _BRACE_RANGE = re.compile(r"\{([0-9]{1,18})\.\.([0-9]{1,18})\}")
 _MOST_IN_RANGES = 1_000_000
+_NUMBER = re.compile(r"([0-9]+)")
 _BRACE_CHOICE = re.compile(r"\{[^{}]*,[^{}]*\}")
 
 
@@ -42,7 +43,7 @@ class Location:
 
 def natural_key(name: str) -> tuple[list[str | int], str]:
     """Sorts `2.npy` before `10.npy`. The row order, and so every checkpoint, depends on it."""
-    parts: list[str | int] = list(re.split(r"([0-9]+)", name))
+    parts: list[str | int] = _NUMBER.split(name)
     parts[1::2] = map(int, parts[1::2])
     return parts, name
 

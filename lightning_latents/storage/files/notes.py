@@ -32,9 +32,9 @@ class Notes:
 
     def find(self, offset: int, size: int) -> bytes | None:
         """The note of a read of just this range, if there was one."""
-        for note in _NOTE.iter_unpack(self.packed):
-            if note[:2] == (offset, size):
-                return _NOTE.pack(*note)
+        for noted_offset, noted_size, crc in _NOTE.iter_unpack(self.packed):
+            if noted_offset == offset and noted_size == size:
+                return _NOTE.pack(offset, size, crc)
         return None
 
     def hold_for(self, descriptor: int) -> bool:

@@ -33,7 +33,10 @@ def _rank_differences(
     for name in [name for name in wanted if name in shards[0]] or shards[0]:
         # The shape of an empty shard is often arbitrary.
         arrays = [shard[name] for shard in shards if name in shard and shard[name].shape[:1] != (0,)]
-        rank = max((len(array.shape) for array in arrays), default=0)
+        ranks = {len(array.shape) for array in arrays}
+        if len(ranks) < 2:
+            continue
+        rank = max(ranks)
         by_row_shape = {array.shape[1:]: array for array in arrays if len(array.shape) == rank}
         for array in arrays:
             if len(array.shape) < rank:

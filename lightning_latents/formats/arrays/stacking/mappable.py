@@ -41,12 +41,15 @@ def read_arrays(format: str, file: File, cache: Cache, allow_pickle: bool) -> Ma
         )
     arrays = reader_for(format, allow_pickle)(file)
 
+    if isinstance(arrays, dict) and all(array.file is file and array.dtype in ITEM_SIZES for array in arrays.values()):
+        return arrays
+
     def make_mappable(name: str) -> StoredArray:
         array = arrays[name]
         whole, start = outermost(array.file)
         row_type = _type_of_items(array)
         if whole is file and row_type is None:
-            return replace(array, file=file, offset=start + array.offset)
+            return StoredArray(file, start + array.offset, array.dtype, array.shape, array.crc)
         recipe = f"array-{_VERSION}-{format}-{name!a}"
         if row_type is None:
             size = None if array.dtype in ENCODED else array.file.size

@@ -23,6 +23,6 @@ def read_shards(
         raise LatentsError(
             f"{empty[0]!r} in {location.folder.label} holds no array. Remove it, or choose the others with a glob."
         )
-    if all(arrays.keys() == {""} for arrays in found.values()):
+    if set().union(*found.values()) == {""}:
         return [{field: found[name][""] for field, name in files.items()} for files in arrange(location, names)]
     return list(found.values())

@@ -1,10 +1,10 @@
 """Arrange files that each hold a bare array, such as `.npy` files, as the fields and shards that their names tell."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.names import NUMBER, last_part, pattern_of, split_name, stem_of
+from lightning_latents.formats.names import NUMBER, last_part, patterns_of, split_name, stem_of
 from lightning_latents.storage.files.location import Location
 
 _SHARD_NUMBER = re.compile(
@@ -21,12 +21,13 @@ def arrange(location: Location, names: Sequence[str]) -> list[dict[str, str]]:
     """
     if len(names) == 1 and location.names:
         return [{stem_of(names[0]): names[0]}]
-    series: dict[str, list[str]] = {}
-    for name in names:
-        series.setdefault(pattern_of(name), []).append(name)
-    lone = [files[0] for files in series.values() if len(files) == 1]
+    stems = [split_name(name)[0] for name in names]
+    series: dict[str, dict[str, str]] = {}  # for each pattern, each file's stem
+    for name, stem, pattern in zip(names, stems, patterns_of(stems), strict=True):
+        series.setdefault(pattern, {})[name] = stem
+    lone = [name for files in series.values() if len(files) == 1 for name in files]
     numbered = [_numbered(files) for files in series.values() if len(files) > 1]
-    names_shards = any(_SHARD_NUMBER.search(split_name(name)[0]) for name in names)
+    names_shards = any(map(_SHARD_NUMBER.search, stems))
     if not numbered or (lone and not names_shards):
         return [_fields_of_one_shard(location, names)]
 
@@ -38,31 +39,34 @@ def arrange(location: Location, names: Sequence[str]) -> list[dict[str, str]]:
             "file is a row."
         )
     for other, files in numbered:
-        odd = [name for number, name in (first | files).items() if (number in first) != (number in files)]
-        if odd:
+        if files.keys() != first.keys():
+            odd = [name for number, name in (first | files).items() if (number in first) != (number in files)]
             raise LatentsError(
                 f"The series {template!r} and {other!r} in {location.label} do not pair up: {examples(odd, 3)} "
                 'have no partner. Restore those, choose files with a glob, or set layout="samples" if each is a row.'
             )
     fields = _field_names(location, [template for template, _ in numbered])
-    return [{field: files[number] for field, (_, files) in zip(fields, numbered, strict=True)} for number in first]
+    shards: dict[tuple[int, ...], dict[str, str]] = {number: {} for number in first}
+    for field, (_, files) in zip(fields, numbered, strict=True):
+        for number, name in files.items():
+            shards[number][field] = name
+    return list(shards.values())
 
 
-def _numbered(names: Sequence[str]) -> tuple[str, dict[tuple[int, ...], str]]:
+def _numbered(stems: Mapping[str, str]) -> tuple[str, dict[tuple[int, ...], str]]:
     """A series' stem with "#" for each number that varies, and its files by those numbers."""
-    pieces = [NUMBER.split(split_name(name)[0]) for name in names]
+    pieces = list(map(NUMBER.split, stems.values()))
     if len(set(map(len, pieces))) > 1:
-        raise LatentsError(f"{examples(names, 3)} do not form one series. Rename those that have '#' in their name.")
-    first = pieces[0]
-    number_places = range(1, len(first), 2)
-    varying = [at for at in number_places if any(own[at] != first[at] for own in pieces)]
+        raise LatentsError(f"{examples(stems, 3)} do not form one series. Rename those that have '#' in their name.")
+    columns = list(zip(*pieces, strict=True))
+    varying = [at for at in range(1, len(columns), 2) if len(set(columns[at])) > 1]
+    numbers = zip(*(map(int, columns[at]) for at in varying), strict=True) if varying else [()] * len(stems)
     files: dict[tuple[int, ...], str] = {}
-    for own, name in zip(pieces, names, strict=True):
-        number = tuple(int(own[at]) for at in varying)
+    for number, name in zip(numbers, stems, strict=True):
         if number in files:
             raise LatentsError(f"{files[number]!r} and {name!r} have the same number. Remove or rename one.")
         files[number] = name
-    return "".join("#" if at in varying else piece for at, piece in enumerate(first)), files
+    return "".join("#" if at in varying else piece for at, piece in enumerate(pieces[0])), files
 
 
 def _fields_of_one_shard(location: Location, names: Sequence[str]) -> dict[str, str]:

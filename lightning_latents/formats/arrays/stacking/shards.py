@@ -18,7 +18,8 @@ def settle_shards(shards: Sequence[Shard], wanted: Collection[str]) -> Sequence[
     Arrays that do not fit the others are an error, unless `wanted` names the fields to read and leaves them out.
     """
     fields = _choose_fields(shards, wanted)
-    shards = [{name: array for name, array in shard.items() if name in fields} or shard for shard in shards]
+    if not all(map(fields.issuperset, shards)):
+        shards = [{name: array for name, array in shard.items() if name in fields} or shard for shard in shards]
     # The dtypes and shapes of an empty shard are often arbitrary.
     shards = [shard for shard in shards if not _is_empty(shard)] or shards[:1]
     for shard in shards:

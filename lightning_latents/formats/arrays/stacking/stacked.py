@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -34,7 +35,7 @@ class StackedTable(Table):
         # Fingerprints cover the files of all arrays, also of those that are no fields.
         self._origins = _distinct(map(origin_of, _files_of(shards)))
         shards = settle_shards(shards, wanted)
-        self.files = FileSet(_distinct(_files_of(shards)))
+        self.files = FileSet(_files_of(shards))
         self.shard_rows = np.array([first_array(shard).shape[0] for shard in shards], np.int64)
         self._finder = _ShardFinder(self.shard_ends)
         numbers = {id(file): number for number, file in enumerate(self.files.files)}
@@ -137,11 +138,9 @@ class _ShardFinder:
         return shards
 
 
-def _files_of(shards: Sequence[Shard]) -> Iterator[File]:
-    for shard in shards:
-        for array in shard.values():
-            assert isinstance(array.file, File), "Only mappable arrays can be stacked."
-            yield array.file
+def _files_of(shards: Sequence[Shard]) -> list[File]:
+    """Each of them once. Only mappable arrays can be stacked, and those lie in files."""
+    return _distinct(cast(list[File], [array.file for shard in shards for array in shard.values()]))
 
 
 def _distinct(files: Iterable[File]) -> list[File]:

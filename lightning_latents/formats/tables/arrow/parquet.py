@@ -15,7 +15,8 @@ from lightning_latents.storage.files.base import File
 _BATCH_BYTES = 32 * 2**20
 _BATCH_ROWS = 65536
 _READ_BYTES = 4 * 2**20
-_TAIL_BYTES = 64 * 1024  # most footers fit, and so take one request
+_REMOTE_TAIL_BYTES = 64 * 1024  # most footers fit, and so take one request
+_LOCAL_TAIL_BYTES = 4096  # a second read costs less than the checksum of a longer one
 _MAGIC = b"PAR1"
 _ENCRYPTED = b"PARE"
 
@@ -71,7 +72,8 @@ def compare_page_checksums(file: File) -> None:
 
 def _read_footer(file: File) -> bytes:
     """The end of a file: the metadata, four bytes that give its length, and four of magic."""
-    tail = file.read(max(file.size - _TAIL_BYTES, 0), min(_TAIL_BYTES, file.size))
+    tail_size = min(_REMOTE_TAIL_BYTES if file.is_remote else _LOCAL_TAIL_BYTES, file.size)
+    tail = file.read(file.size - tail_size, tail_size)
     size = int.from_bytes(tail[-8:-4], "little") + 8
     if len(tail) < size <= file.size and tail.endswith(_MAGIC):
         return file.read(file.size - size, size)
