@@ -104,6 +104,17 @@ LIKELY = {
     "class folders": (classes("npy", zeros(7, 5)), "samples", 9),
     "folders with the same names": ({f"{f}/{n}.npy": zeros(1, 4) for f in "xy" for n in "abc"}, "samples", 6),
     "a label in each file": (many(9, "{i}.pt", {"x": zeros(7, 5), "label": 3}), "samples", 9),
+    "states and their mean": (many(9, "{i}.npz", {"states": zeros(7, 5), "pooled": zeros(5)}), "samples", 9),
+    "rows in folders of parts": (
+        {f"part_{i % 2}/{n}.npz": {"x": zeros(7, 5)} for i, n in enumerate("abcd")},
+        "samples",
+        4,
+    ),
+    "a folder for each aspect": (
+        many(4, "square/{i}.npy", zeros(4, 8, 8)) | many(4, "wide/{i}.npy", zeros(4, 6, 10)),
+        "samples",
+        8,
+    ),
     "audio": (many(9, "{i}.npy", lambda i: zeros(64, 20 + i)), "samples", 9),
     "labels beside rows": (many(9, "{i}.npz", {"x": zeros(4, 4, 8, 8), "y": np.arange(4)}), "stacked", 36),
     "a crop box": (many(30, "{i}.npz", {"latent": zeros(4, 8, 8), "crop": np.arange(4)}), "stacked", 120),
@@ -162,6 +173,35 @@ def test_fields_can_settle_the_layout_or_put_it_in_doubt(tmp_path):
     with pytest.warns(LatentsWarning, match="about 450"):
         LatentDataset(Source(with_means, fields=["x"]))
     assert len(LatentDataset(Source(with_means, fields=["x"], layout="stacked"))) == 450
+
+
+@pytest.mark.parametrize(
+    ("batch", "shared"),
+    [
+        ({"text": zeros(40, 77, 64)}, zeros(77, 64)),
+        ({"text": zeros(16, 77, 64)}, zeros(77, 64)),
+        ({"text": zeros(16, 77, 64)}, zeros(1, 77, 64)),
+        ({"text": zeros(16, 77, 64), "y": np.arange(16)}, np.arange(10)),
+        ({"x": zeros(50, 4)}, np.arange(10)),
+    ],
+    ids=["a null", "a null beside a short batch", "a null with a first axis", "labels", "classes"],
+)
+def test_batches_that_are_saved_with_an_array_of_another_length_get_advice_that_gives_their_rows(
+    batch, shared, tmp_path
+):
+    dataset, (message,) = opened(write(tmp_path, many(9, "{i}.npz", {"shared": shared, **batch})))
+    rows = 9 * len(next(iter(batch.values())))
+    assert len(dataset) == 9
+    assert f'layout="stacked" and fields={list(batch)}' in message and f"about {rows} along" in message
+    assert len(LatentDataset(Source(tmp_path, layout="stacked", fields=list(batch)))) == rows
+
+
+def test_series_of_different_shapes_are_warned_of_as_separate_rows(tmp_path):
+    sets = {"square": zeros(50, 4, 8, 8), "wide": zeros(50, 4, 6, 10)}
+    write(tmp_path, {f"{name}/shard_{i}.npy": array for name, array in sets.items() for i in range(2)})
+    dataset, (message,) = opened(tmp_path)
+    assert len(dataset) == 100 and "separate sets of rows" in message
+    assert len(LatentDataset([Source(tmp_path / name, fields={"x": name}) for name in sets])) == 200
 
 
 def test_twin_folders_are_joined_as_the_error_advises(tmp_path):

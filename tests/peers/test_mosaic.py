@@ -181,5 +181,7 @@ def test_the_manuals_before_and_after_give_the_same_rows(monkeypatch):
     for code in re.findall(r"```python\n(.*?)```", section, re.DOTALL):
         exec(code, {"trainer": trainer, "model": None, "LatentDataModule": LatentDataModule})
     before, after = fitted
-    ids = [sorted(n for batch in loader for n in batch["label"].tolist()) for loader in (before, after.train_dataloader())]
+    ids = [
+        sorted(n for batch in loader for n in batch["label"].tolist()) for loader in (before, after.train_dataloader())
+    ]
     assert ids[0] == ids[1] != []

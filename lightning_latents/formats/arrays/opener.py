@@ -1,12 +1,9 @@
 """Open files of arrays in the layout that the source gives, or else in the one that `layout.py` chooses."""
 
 from lightning_latents.errors import LatentsError
-from lightning_latents.formats.arrays.layouts.layout import (
-    HOW_NAMES_COMBINE,
-    choose_layout,
-    doubt_stacked,
-    refuse_records,
-)
+from lightning_latents.formats.arrays.layouts.layout import choose_layout
+from lightning_latents.formats.arrays.layouts.readings import HOW_NAMES_COMBINE, Readings
+from lightning_latents.formats.arrays.layouts.records import refuse_records
 from lightning_latents.formats.arrays.readers import array_format
 from lightning_latents.formats.arrays.stacking.axes import doubt_ranks, refuse_lost_axis
 from lightning_latents.formats.arrays.stacking.open import read_shards
@@ -15,7 +12,6 @@ from lightning_latents.formats.arrays.stacking.stacked import StackedTable
 from lightning_latents.formats.base import FileLayout, Table
 from lightning_latents.formats.chosen import ChosenFiles
 from lightning_latents.formats.globs import with_globs
-from lightning_latents.formats.names import pattern_of
 from lightning_latents.formats.samples.index import LABEL
 from lightning_latents.formats.samples.opener import open_archives, open_file_per_row
 from lightning_latents.formats.tokens.open import open_tokens
@@ -67,7 +63,7 @@ def _open_stacked(files: ChosenFiles) -> Table:
         return _open_shards(files)
     except LatentsError as error:
         # Series of bare arrays that do not fit together may be neither fields nor a row each.
-        if 'layout="samples"' in str(error) and len(set(map(pattern_of, files.names))) > 1:
+        if 'layout="samples"' in str(error) and len(set(files.patterns)) > 1:
             raise LatentsError(f"{error} {HOW_NAMES_COMBINE}") from None
         raise
 
@@ -83,5 +79,5 @@ def _open_shards(files: ChosenFiles) -> Table:
     table = StackedTable(files.format, files.location.label, shards, wanted)
     table.layout = "stacked"
     if is_guess:
-        table.layout_doubt = doubt_ranks(shards, wanted) or doubt_stacked(files.location, files.names, shards, wanted)
+        table.layout_doubt = doubt_ranks(shards, wanted) or Readings(files, shards, len(shards)).doubt("stacked")
     return table

@@ -88,10 +88,9 @@ def make_listing(files: "ChosenFiles") -> SampleIndex:
 
     def write(stream: BinaryIO) -> None:
         extensions = {split_name(name)[1] for name in files.names}
-        if is_list:
-            ordered = names
-        else:
-            ordered = files.names if len(files.names) == len(names) else in_natural_order(names)
+        ordered = files.names
+        if len(ordered) < len(names):
+            ordered = names if is_list else in_natural_order(names)
         rows = group_rows(location.label, ordered, extensions)
         writer = IndexWriter(stream, rows.keys)
         loose = find_loose_files(names, rows)

@@ -34,7 +34,7 @@ def first_array(shard: Shard) -> StoredArray:
 
 
 def _is_empty(shard: Shard) -> bool:
-    return all(array.shape[:1] == (0,) for array in shard.values())
+    return {array.shape[:1] for array in shard.values()} <= {(0,)}
 
 
 def _choose_fields(shards: Sequence[Shard], wanted: Collection[str]) -> set[str]:
