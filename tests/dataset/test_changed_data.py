@@ -248,7 +248,9 @@ def test_a_state_of_version_1_is_compared_by_its_fingerprint_and_saved_as_versio
     upgraded = loader(source)
     upgraded.load_state_dict(old)
     upgraded.check_ranks(step=3)  # version 1 has no count of steps
-    assert saved(upgraded) == state
+    saved_again = saved(upgraded)
+    assert [era["step"] for era in saved_again.pop("history")] == [3]  # earlier steps are not known
+    assert saved_again == state
     assert state["version"] == 2
 
     stacked(folder, latent=-np.arange(5000))  # not among the four files that version 1 samples
@@ -343,8 +345,8 @@ def test_the_digests_cost_no_second_read_of_every_shard(tmp_path, extension, mon
         path = tmp_path / f"part_{shard:03}.{extension}"
         np.save(path, shard_ids(shard)) if extension == "npy" else save_file({"id": shard_ids(shard)}, path)
     opened = []
-    plain_open = open
-    monkeypatch.setattr("builtins.open", lambda path, *a, **k: opened.append(str(path)) or plain_open(path, *a, **k))
+    plain_open = os.open
+    monkeypatch.setattr("os.open", lambda path, *a, **k: opened.append(str(path)) or plain_open(path, *a, **k))
     loader(Source(tmp_path, layout="stacked"))
     times_opened = Counter(path for path in opened if path.endswith(extension))
     assert len(times_opened) == 200
