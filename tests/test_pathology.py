@@ -97,8 +97,9 @@ def test_a_crop_of_a_bag_costs_only_its_bytes(tmp_path, monkeypatch, scattered):
         Source(path, layout="samples", fields={"features": Field(crop=Crop(100, scattered=scattered))})
     )
     assert sum(read) < arrays["features"].nbytes / 4  # opening reads a few crops
+    loader = LatentLoader(dataset, batch_size=1, mode="eval")
     read.clear()
-    (batch,) = LatentLoader(dataset, batch_size=1, mode="eval")
+    (batch,) = loader
     features = batch["features"][0]
     assert torch.equal(features, torch.from_numpy(arrays["features"])[features[:, 1].long()])
     assert sum(read) == features.nbytes == 100 * hdf5_support.WIDTH * 4

@@ -36,6 +36,8 @@ class DeferredSpans(Spans):
         return len(self.sizes)
 
     def __getitem__(self, which: Ints | slice) -> Spans:
+        if self._found is not None:
+            return self._found[which]
         return DeferredSpans(self._starts[which], self.sizes[which], self._find)
 
     def narrow(self, offsets: Ints | int, sizes: Ints | int) -> Spans:
