@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lightning_latents.dataset.dataset import LatentDataset, _with_selections, opened_sources
+from lightning_latents.dataset.dataset import LatentDataset, _with_sources, opened_sources
 from lightning_latents.loading.feeds.batching import Batching
 from lightning_latents.loading.feeds.evaluation import EvaluationFeed
 from lightning_latents.loading.feeds.place import Placement
@@ -25,9 +25,9 @@ def load_runs(loader: LatentLoader, runs: Sequence[range]) -> Iterator[Any]:
 
 
 def _only(dataset: LatentDataset, run: range) -> LatentDataset:
-    selections = []
+    sources = []
     first = 0  # the dataset's index of a source's first row
     for source in opened_sources(dataset):
-        selections.append(Run(source.selection, run.start - first, run.stop - first))
+        sources.append(replace(source, selection=Run(source.selection, run.start - first, run.stop - first)))
         first += source.selection.count
-    return _with_selections(dataset, selections)
+    return _with_sources(dataset, sources)
