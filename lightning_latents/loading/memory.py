@@ -43,15 +43,17 @@ class Recycler:
     def __call__(self, size: int) -> Bytes:
         if size < _SMALLEST_RECYCLED:
             return np.empty(size, np.uint8)
-        if size not in self._spare and len(self._spare) >= _MOST_SIZES:  # buckets have many
+        # Under a budget each bucket's batches have a size of their own, but all are close, so they can share blocks.
+        block_size = 1 << (size - 1).bit_length()
+        if block_size not in self._spare and len(self._spare) >= _MOST_SIZES:
             self._spare = {}
-        spare = self._spare.setdefault(size, deque(maxlen=_MOST_SPARE_BLOCKS))
+        spare = self._spare.setdefault(block_size, deque(maxlen=_MOST_SPARE_BLOCKS))
         try:
             block = spare.pop()  # the last to come back is the likeliest to be in the processor's cache
         except IndexError:
-            block = np.empty(size, np.uint8)
+            block = np.empty(block_size, np.uint8)  # pages that no batch reaches take no memory
         # NumPy's views refer to the array that they came from, up to the first that is not itself a view of an array.
-        lent = np.frombuffer(block.data, np.uint8)
+        lent = np.frombuffer(block.data, np.uint8, size)
         weakref.finalize(lent, _give_back, weakref.ref(spare), block).atexit = False
         return lent
 

@@ -60,3 +60,12 @@ def test_a_block_is_used_again_only_when_its_last_view_has_gone(dtype):
     assert other.ctypes.data != address
     del view
     assert allocate(2**20).ctypes.data == address
+
+
+def test_batches_of_nearly_one_size_share_a_block():
+    allocate = Recycler()
+    address = allocate(2**20).ctypes.data
+    for size in range(2**20 - 32, 2**20):
+        block = allocate(size)
+        assert (block.ctypes.data, len(block)) == (address, size)
+        del block
