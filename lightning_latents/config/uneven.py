@@ -125,6 +125,8 @@ def number_name(value: float) -> str:
 
 
 def _edges(edges: Any) -> tuple[float, ...] | int | None:
+    if hasattr(edges, "tolist"):  # an array, such as `np.quantile` gives
+        edges = edges.tolist()
     if not is_list(edges):
         return None if edges is None else whole("edges (unless it is a list of upper bounds)", edges)
     if not edges or not all(_is_number(edge) and edge == edge for edge in edges):

@@ -295,7 +295,7 @@ class LatentData:
         if not isinstance(self.batch_size, int) or not self._options.drop_last:
             return
         layout = feed.layout()
-        largest = largest_global_batch(feed.lanes.recipe) // (layout.world_size * layout.accumulate)
+        largest = largest_global_batch(feed.lanes.recipe, layout) // layout.batches_per_step
         if self.batch_size > largest > 0:
             warn(f"The data is too small for a batch_size above {largest}, so that is kept, whatever the Tuner says.")
             self.batch_size = largest

@@ -114,3 +114,13 @@ def test_even_rows_get_no_spread_and_no_plot(inspect, capsys):
     assert "padding" not in printed.out
     assert "plot.png is not written" in printed.err
     assert not Path("plot.png").exists()
+
+
+def test_the_printed_configs_can_be_inspected_in_their_turn(inspect):
+    write_chat(lengths=LENGTHS[:200])
+    for other in inspect("chat", "--json")["alternatives"]:
+        report = inspect(str(written(Path("again.yaml"), yaml.dump(other["config"]))), "--json")
+        assert len(module_of(report["config"]).train_dataloader())
+        assert [again["padding"] for again in report["alternatives"] if again["kind"] == other["kind"]] == [
+            other["padding"]
+        ]

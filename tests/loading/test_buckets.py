@@ -5,8 +5,10 @@ import shutil
 from collections import Counter
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
+from torch.utils.data import StackDataset
 
 from lightning_latents import Buckets, Field, LatentDataset, LatentLoader, LatentsError, LatentWriter, Pad, Source
 from lightning_latents.transforms import DropCondition, RandomCrop
@@ -44,7 +46,7 @@ def test_one_field_has_the_order_and_the_state_of_its_plain_name(clips):
 @pytest.mark.parametrize(
     ("bucket_by", "expected"),
     [
-        (Buckets("tokens", edges=[8, 100]), ["100", "8"]),
+        (Buckets("tokens", edges=np.array([8.0, 100.0])), ["100", "8"]),
         (Buckets("tokens", edges=4), ["12", "17", "21", "24"]),
         (Buckets("seconds", edges=[0.1, 0.25, float("inf")]), ["0.1", "0.25", "inf"]),
         (Buckets("latent", edges=[2, 4], axis=-1), ["2", "4"]),
@@ -119,12 +121,20 @@ def test_what_cannot_work_is_refused_before_the_first_batch_and_the_advice_works
         (Buckets("kind", budget=100), None, "names no array"),
         ("latent", "bucket", "there are no ranges"),
         (None, "bucket", "there are no ranges"),
+        (Buckets("seconds", edges=[0.25, 1]), "bucket", "the edge 0.25 of 'seconds' is not a length"),
     ],
     ids=str,
 )
 def test_what_has_no_length_or_no_range_is_refused(clips, bucket_by, pad, message):
     with pytest.raises(LatentsError, match=message):
         loader_of(clips, bucket_by, pad)
+
+
+def test_datasets_of_ones_own_have_buckets_by_source_only():
+    sources = [Source(StackDataset(id=range(rows)), name=name) for name, rows in (("few", 20), ("many", 40))]
+    with pytest.raises(LatentsError, match='bucket_by="_source"'):
+        loader_of(sources, "id")
+    assert Counter(map(len, ids(loader_of(sources, Buckets("_source", sizes={"few": 5}))))) == {5: 4, 8: 5}
 
 
 def test_a_value_of_nan_is_refused_with_its_row(tmp_path):

@@ -234,7 +234,7 @@ class Stream(IterableDataset):
         (lambda: Made(lambda index: 1 / (index - 2)), {}, r"row 2 of source 'Made' .*ZeroDivisionError"),
         (lambda: Made(torch.ones), {}, "batch that starts with row 0 .*equal size"),
         (lambda: Collated(), {"reseed": True}, "gave a tuple that is not a list"),
-        (lambda: Numbers(), {"bucket_by": "x"}, "bucket_by names 'x'"),
+        (lambda: Numbers(), {"bucket_by": "x"}, "bucket_by needs 'x'"),
     ],
 )
 def test_what_cannot_work_is_explained(source, options, message):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.tuner import Tuner
 
 from lightning_latents import Buckets, Field, LatentDataModule, Pad, Source
 from tests.dataset.helpers import written
@@ -23,6 +24,7 @@ class Model(LightningModule):
         self.steps = {}
         self.widths = set()
         self.validated = []
+        self.progress = set()  # at the ends of epochs
 
     def training_step(self, batch):
         rows = batch["id"][batch["_valid"]].tolist()
@@ -31,7 +33,7 @@ class Model(LightningModule):
         return self.weight**2
 
     def on_train_epoch_end(self):
-        assert self.trainer.fit_loop.batch_idx + 1 == self.trainer.num_training_batches
+        self.progress.add((self.trainer.fit_loop.batch_idx + 1) / self.trainer.num_training_batches)
 
     def validation_step(self, batch):
         self.validated += batch["id"].tolist()
@@ -61,6 +63,7 @@ def test_the_steps_are_as_many_as_planned_and_resume_under_another_accumulation(
     assert {7, 12} <= set(map(len, whole.steps.values()))
     assert sorted(whole.validated) == sorted([*range(100)] * 2)
     resumed = fit(paths, tmp_path / "resumed", 2, tmp_path / "whole" / "step=5.ckpt", drop_last=drop_last)
+    assert whole.progress == resumed.progress == {1}
     assert resumed.steps == {step: rows for step, rows in whole.steps.items() if step >= 5}
 
 
@@ -72,6 +75,17 @@ def test_a_resume_on_more_data_keeps_the_edges(tmp_path):
     resumed = fit(paths, tmp_path / "resumed", 2, checkpoint, drop_last=False, on_data_change="continue")
     assert resumed.widths == first.widths
     assert set(flat(resumed.steps.values())) == {*range(100), *range(1000, 1200)}
+
+
+@pytest.mark.slow
+def test_a_rare_bucket_with_its_own_size_does_not_limit_the_tuner(tmp_path):
+    path = write_clips(tmp_path / "clips", range(104), lambda i: 20 if i < 4 else 3)
+    buckets = Buckets("tokens", edges=[3, 20], sizes={20: 2})
+    source = Source(path, fields=FIELDS)
+    data = LatentDataModule(source, val=source, batch_size=2, bucket_by=buckets, metadata=True)
+    trainer = Trainer(accelerator="cpu", default_root_dir=tmp_path, logger=False, enable_progress_bar=False)
+    Tuner(trainer).scale_batch_size(Model(), datamodule=data, max_trials=8)
+    assert 32 <= data.train_dataloader().batch_size <= 100
 
 
 @pytest.mark.parametrize(

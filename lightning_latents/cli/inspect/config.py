@@ -11,7 +11,7 @@ from lightning_latents.arrays import Ints
 from lightning_latents.cli.inspect.fields import SampledField
 from lightning_latents.cli.inspect.paths import Found
 from lightning_latents.cli.inspect.suggestion import Suggestion
-from lightning_latents.cli.inspect.trial import Outcome, Trial
+from lightning_latents.cli.inspect.trial import Outcome, Trial, needed_ranges
 from lightning_latents.cli.inspect.wrapped import unwrapped
 from lightning_latents.cli.output import held_warnings
 from lightning_latents.config import Source, as_sources
@@ -87,7 +87,7 @@ def _as_declared(source: Source, train: dict[str, Any], trial: Trial) -> Config:
         if source.fields is not None:
             raise
         return Config(notes=[str(error)])
-    return Config({"train": train, "batch_size": outcome.batch_size}, outcome, [], warnings)
+    return Config(_data_section(train, outcome, needed_ranges(outcome.dataset), []), outcome, [], warnings)
 
 
 def _suggested(
@@ -159,7 +159,7 @@ def _run_suggestion(source: dict[str, Any], trial: Trial, suggestion: Suggestion
 
 
 def _data_section(
-    source: dict[str, Any], outcome: Outcome, bucket_by: str | None, posteriors: list[dict[str, str]]
+    source: dict[str, Any], outcome: Outcome, bucket_by: dict[str, Any] | str | None, posteriors: list[dict[str, str]]
 ) -> dict[str, Any]:
     data: dict[str, Any] = {"train": source, "batch_size": outcome.batch_size}
     if bucket_by:

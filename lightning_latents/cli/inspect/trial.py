@@ -12,6 +12,7 @@ from lightning_latents.loading.loader import LatentLoader
 from lightning_latents.transforms import SamplePosterior
 
 _BATCH_SIZE = 32
+_RANGES = 8
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ class Trial:
         batch_size = min(_BATCH_SIZE, len(dataset))
         if self.reads_batch:
             transforms = [SamplePosterior(**arguments) for arguments in posteriors]
-            loader, batch_size = _loader(dataset, batch_size, bucket_by=bucket_by, device_transforms=transforms)
+            buckets = bucket_by or needed_ranges(dataset)
+            loader, batch_size = _loader(dataset, batch_size, bucket_by=buckets, device_transforms=transforms)
             next(iter(loader))
         return Outcome(self, dataset, batch_size)
 
@@ -69,6 +71,14 @@ class Trial:
             middle = len(items) // 2
             return self.failing_fields(source, dict(items[:middle])) | self.failing_fields(source, dict(items[middle:]))
         return {}
+
+
+def needed_ranges(dataset: LatentDataset) -> dict[str, Any] | None:
+    """A `bucket_by` for a source that declares `Pad("bucket")`, which does not run without ranges."""
+    for name, output in dataset._outputs.items():
+        if output.pad and output.pad.length == "bucket":
+            return {"by": name, "edges": _RANGES} | ({"axis": output.pad.axis} if output.pad.axis else {})
+    return None
 
 
 def _loader(dataset: LatentDataset, batch_size: int, **options: Any) -> tuple[LatentLoader, int]:

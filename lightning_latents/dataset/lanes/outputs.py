@@ -116,6 +116,12 @@ def _with_bounds(name: str, output: ValueType, bucketing: Bucketing | None) -> V
             f'Field {name!r} has Pad("bucket"), which pads to the upper bound of a range, but there are no ranges. '
             f'Give bucket_by=Buckets({name!r}, edges=32), or pad to "longest".'
         )
+    fractions = [edge for edge in bucketing.edges if edge < math.inf and edge % 1]
+    if fractions:
+        raise LatentsError(
+            f'Field {name!r} has Pad("bucket"), but the edge {fractions[0]} of {bucketing.ranged!r} is not a length. '
+            f'Make the ranges of {name!r} itself, or pad to "longest".'
+        )
     return replace(output, pad=BucketPad(**asdict(output.pad), bounds=bucketing.edges))
 
 

@@ -30,6 +30,12 @@ class FieldScan:
         self.source = reader.source
         self.name = name
         self.named_by = f"{setting}={name!r}"  # how errors start
+        if self.source.dataset is not None and name not in self.source.table.fields:
+            raise LatentsError(
+                f"{setting} needs {name!r} of every row before any is fetched, but source {self.source.name!r} is a "
+                "dataset of your own. Store its rows with LatentWriter, or make a source of each kind of row and use "
+                'bucket_by="_source".'
+            )
         if name not in reader.types and name not in self.source.table.fields:
             known = dict.fromkeys([*reader.types, *self.source.table.fields])
             raise LatentsError(

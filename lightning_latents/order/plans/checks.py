@@ -9,6 +9,7 @@ from lightning_latents.order.plans.training import TrainingPlan
 from lightning_latents.order.quotas import first_state, new_stretch
 from lightning_latents.order.recipe import Layout, Recipe
 from lightning_latents.order.saving.state import State
+from lightning_latents.order.steering.pace import pace_of
 from lightning_latents.order.steering.stages import refuse_zero_weights
 
 
@@ -23,11 +24,15 @@ def whole_epoch(recipe: Recipe, layout: Layout) -> TrainingPlan:
     return TrainingPlan(recipe, state, layout)
 
 
-def largest_global_batch(recipe: Recipe) -> int:
-    """The largest that `whole_epoch` admits with `drop_last`, where all buckets have that size."""
+def largest_global_batch(recipe: Recipe, layout: Layout) -> int:
+    """The largest that `whole_epoch` admits with `drop_last`. A bucket that fills a size of its own sets no limit."""
+    limits = [recipe.epoch_size]
     if recipe.settings.bucket_by is not None and recipe.is_single_pass:
-        return min(_items_by_bucket(recipe).values())
-    return recipe.epoch_size
+        pace = pace_of(recipe, layout)
+        for name, items in _items_by_bucket(recipe).items():
+            if pace.part_rows(name, recipe.epoch_size) > items:
+                limits.append(items * pace.per_step)
+    return min(limits)
 
 
 def _refuse_hidden_buckets(recipe: Recipe, state: State, step: int, size: int) -> None:

@@ -50,7 +50,7 @@ def alternatives(data: Data, spreads: Sequence[Spread], selected_rows: int) -> I
 def plain_padding(spread: Spread, batch_size: int) -> float | None:
     """What the field's own `Pad` leaves in shuffled batches."""
     pad = spread.pad
-    if pad is None or spread.axis is None:
+    if pad is None or pad.length == "bucket" or spread.axis is None:
         return None
     lengths = np.random.default_rng(0).permutation(spread.lengths)
     if isinstance(pad.length, int):
@@ -93,7 +93,8 @@ def _packed(data: Data, fields: Data, lead: Spread, alike: Sequence[Spread], sel
     if values:
         pack["value"] = values
     batch_size = max(round(data["batch_size"] * lengths.mean() / length), 1)
-    packed = _with_fields(data, unpadded) | {"batch_size": min(batch_size, packs), "pack": pack}
+    unbucketed = {name: value for name, value in data.items() if name != "bucket_by"}
+    packed = _with_fields(unbucketed, unpadded) | {"batch_size": min(batch_size, packs), "pack": pack}
     return Alternative("pack", lead.name, _padding(lengths, packs * length), packed)
 
 
