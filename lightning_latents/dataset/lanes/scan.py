@@ -11,11 +11,11 @@ from lightning_latents.dataset.fields.declared import known_shape, stored_names
 from lightning_latents.dataset.fields.factory import field_reader
 from lightning_latents.dataset.fields.field import Values
 from lightning_latents.dataset.fields.reader import SourceReader
-from lightning_latents.dataset.select.downloads import announce_scan
+from lightning_latents.dataset.select.downloads import announce_scan, stored_bytes
 from lightning_latents.dataset.select.pieces import Pieces
 from lightning_latents.dataset.select.scan import SCAN_BYTES, Array
 from lightning_latents.dataset.select.skipped import read_past_damage
-from lightning_latents.dataset.views import identity
+from lightning_latents.dataset.views import identity, is_fetched
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError, suggest
 from lightning_latents.formats.base import Cells
@@ -43,6 +43,7 @@ class FieldScan:
             )
         self.field = self.source.fields.get(name, Field(name))
         self._stored_names = stored_names({name: self.field})
+        self._setting = setting
         self._reader = reader
         self._own_reader = None if name in reader.types else field_reader(self.source, name, Field(), reader.sample)
         self.type = reader.types[name] if self._own_reader is None else self._own_reader.type
@@ -77,13 +78,23 @@ class FieldScan:
     def pieces(self) -> Iterator[tuple[Ints, list[Values]]]:
         """All selected rows in stored order, a few at a time, each time with their `variants`."""
         source = self.source
-        announce_scan(self.named_by, source.config, source.table, self._stored_names, source.selection)
-        pieces = Pieces(source.selection, SCAN_BYTES, first_rows=32)
+        is_avoidable = self._setting not in ("pack", "loss_weight") or not self.is_array
+        names = self._stored_names
+        announce_scan(self.named_by, source.config, source.table, names, source.selection, is_avoidable=is_avoidable)
+
+        # Shards that may not all fit the cache pass through it a few at a time.
+        passing = source.table.file_sets() if not is_avoidable and is_fetched(source.table) else []
+        stored_row_bytes = stored_bytes(passing) / source.table.rows
+        limit = source.config.cache_limit if passing else None
+        piece_bytes = SCAN_BYTES if limit is None else min(SCAN_BYTES, int(limit) // 4)
+        pieces = Pieces(source.selection, piece_bytes, first_rows=32)
         for rows in pieces:
             variants = read_past_damage(self.variants, rows, source.skipped, source.selection)
             size = sum(int(values.spans.sizes.sum()) for values in variants if isinstance(values, Cells))
-            pieces.saw(max(size, 1))
+            pieces.saw(max(size, int((rows[-1] + 1 - rows[0]) * stored_row_bytes), 1))
             yield rows, variants
+            for files in passing:
+                files.release()
 
     @property
     def holds_sizes(self) -> bool:

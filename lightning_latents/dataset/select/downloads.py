@@ -18,8 +18,13 @@ def stored_bytes(file_sets: Iterable[FileSet]) -> int:
     return sum({file.label: file.rough_size for file in origins}.values())
 
 
-def announce_scan(setting: str, source: Source, table: Table, names: Sequence[str], selection: Selection) -> None:
-    """A warning if the shards can stay in the cache for training. If they would be fetched twice, an error."""
+def announce_scan(
+    setting: str, source: Source, table: Table, names: Sequence[str], selection: Selection, *, is_avoidable: bool = True
+) -> None:
+    """A warning if the shards can stay in the cache for training. If they would be fetched twice, an error.
+
+    A scan is not avoidable if it needs the bulk of the data itself. That one gets only the warning.
+    """
     remote = [files for files in main_table(table).file_sets() if _is_fetched(files)]
     in_shards = [name for name in names if not is_joined(table, name)]
     if not remote or not in_shards:
@@ -35,6 +40,9 @@ def announce_scan(setting: str, source: Source, table: Table, names: Sequence[st
         f"{setting} reads {examples(in_shards)}, so each node has to download {which} of {table.label}, about "
         f"{size:,} bytes, before the first batch."
     )
+    if not is_avoidable:
+        warn(f"{problem} What it finds stays in cache_dir, so keep that folder between runs.")
+        return
     way_out = (
         "Keep such columns in a small joined table, Join(table, fields={new_name: column}), and use the new name here. "
         "`lightning-latents pack PATH TABLE --fields COLUMN` writes such a table."

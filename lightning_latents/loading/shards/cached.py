@@ -25,7 +25,8 @@ class CachedSource:
     pair_shards: Ints  # with `pair_files`: every pair of a shard's number and one of its files
     pair_files: Ints
     largest: Ints  # the bytes of its 0, 1, 2, ... largest shards that hold selected rows
-    shard_rows: float  # a shard's mean share of the sparsest lane
+    shard_items: float  # a shard's mean share of the sparsest lane, in rows or packs
+    region_shards: int | None  # with packs, the most shards whose rows may share one
 
     @property
     def count(self) -> int:
@@ -137,6 +138,23 @@ class CachedShards:
         filled = [np.diff(lane.shard_ends, prepend=0) > 0 for lane in lanes]
         used = np.unique(numbers[np.any(filled, axis=0)])
         self.used = np.append(self.used, used)
-        shard_rows = min(lane.rows / np.count_nonzero(mask) for lane, mask in zip(lanes, filled, strict=True))
+        pairs_of_lanes = zip(lanes, filled, strict=True)
+        shard_items = min(_stored_items(lane) / int(np.count_nonzero(mask)) for lane, mask in pairs_of_lanes)
+        region_shards = max(map(_region_shards, lanes)) if lanes[0].packing else None
         largest = np.cumsum([0, *np.sort(self.sizes[used])[::-1]])
-        self.sources[source] = CachedSource(table, cache, numbers, pair_shards, pair_files, largest, float(shard_rows))
+        self.sources[source] = CachedSource(
+            table, cache, numbers, pair_shards, pair_files, largest, shard_items, region_shards
+        )
+
+
+def _stored_items(lane: Lane) -> int:
+    return lane.packing.packs if lane.packing else lane.rows
+
+
+def _region_shards(lane: Lane) -> int:
+    assert lane.packing is not None
+    bounds = lane.packing.region_bounds
+    shard_ends = np.unique(lane.shard_ends)
+    firsts = np.searchsorted(shard_ends, bounds[:-1], side="right")
+    lasts = np.searchsorted(shard_ends, bounds[1:])
+    return int((lasts - firsts).max()) + 1

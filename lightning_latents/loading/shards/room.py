@@ -55,10 +55,13 @@ def _why_and_how_fewer(plan: Plan) -> tuple[str, str]:
 def _window_shards(source: CachedSource, plan: Plan, ranks: range) -> int:
     """How many of a source's shards these ranks read side by side."""
     shuffle = plan.shuffle
-    for_batch = math.ceil(plan.largest_batch * len(ranks) / source.shard_rows)
+    for_batch = max(math.ceil(plan.largest_batch * len(ranks) / source.shard_items), source.region_shards or 1)
     if not isinstance(shuffle, BlockShuffle):
         return source.count if shuffle else for_batch
-    per_block = 1 if shuffle.block_rows is None else math.ceil(shuffle.block_rows / source.shard_rows) + 1
+    if source.region_shards:  # packs take regions for blocks
+        per_block = source.region_shards
+    else:
+        per_block = 1 if shuffle.block_rows is None else math.ceil(shuffle.block_rows / source.shard_items) + 1
     return max(shuffle.window_blocks * per_block * _stripes_read(plan, shuffle.stripes, ranks), for_batch)
 
 

@@ -37,6 +37,13 @@ class Packing:
     def packs(self) -> int:
         return int(self.template_packs[-1])
 
+    @property
+    def region_bounds(self) -> Ints:
+        """The index of each region's first row, and at the end the number of rows."""
+        first_templates = np.searchsorted(self.template_packs, self.region_ends[:-1])
+        firsts = self.stratum_firsts.take(self.template_strata[first_templates])  # its longest rows come first
+        return np.concatenate([[0], firsts, [self.rows]])
+
     def contents(self, packs: Ints, pass_keys: Keys) -> tuple[Ints, Ints]:
         """The rows of these packs, end to end: the place in `packs` that each belongs to, and its index in the lane."""
         templates = np.searchsorted(self.template_packs, packs, side="right") - 1
