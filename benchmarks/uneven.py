@@ -1,6 +1,7 @@
 """The parts of the benchmark that measure uneven rows. Their lengths are log-normal, and at most 4,096."""
 
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -69,6 +70,7 @@ def _index(run: Run, kind: str) -> None:
         paths = Path(scratch, "rows"), Path(scratch, "cache")
         run.servers.call("uneven_tasks:write_documents", paths[0], rows, True)
         seconds, peak = run.servers.call("uneven_tasks:build_index", kind, *paths)
+        os.sync()  # or the index's pages, while they wait to be written, would count as private
         states = [run.servers.call("uneven_tasks:state_at", kind, *paths, share) for share in (0, 0.9)]
         rounds = [
             [run.servers.call("uneven_tasks:resume", kind, *paths, state) for state in states]

@@ -371,6 +371,12 @@ def test_bad_packs_are_refused_at_the_start(tmp_path, fields, pack, message):
         packed(Source(tmp_path, fields=fields), pack=pack)
 
 
+def test_a_skipped_row_may_have_fields_of_unequal_length(tmp_path):
+    x, y = ([torch.ones(length) for length in (3, 5, last)] for last in (2, 4))
+    (batch,) = packed(Source(written(tmp_path, x=x, y=y), skip_rows=[2]), pack=Pack(["x", "y"], 16))
+    assert sorted(batch["id"].tolist()) == [0, 1]
+
+
 def test_settings_that_contradict_packs_are_refused(path):
     with pytest.raises(LatentsError, match="row_weight"):
         packed(Source(path, row_weight="length"))

@@ -33,6 +33,7 @@ _COLUMN = "number"
 _TABLES = ("sorted_indices", "stratum_firsts", "stratum_rows", "template_strata", "template_packs", "region_ends")
 _MOST_IN_MEMORY = 4096
 _PART_ROWS = 2**18
+_ID_BYTES = 16  # of a token's `segment_ids` and `position_ids`
 
 
 def packed_outputs(
@@ -78,12 +79,13 @@ def with_packs(
 
 
 def item_bytes(output: ValueType) -> int:
-    """About how much a field adds to a row, or to a pack."""
+    """About how much a field adds to a row, or to a pack, where the ids of its tokens may outweigh it."""
     if output.pack is None or not output.shape:
         return output.row_bytes
     shape = [size or 1 for size in output.shape]
     shape[output.pack.axis] = output.pack.length
-    return max(math.prod(shape) * ITEM_SIZES[str(output.dtype)], output.row_bytes)
+    size = max(math.prod(shape) * ITEM_SIZES[str(output.dtype)], output.row_bytes)
+    return size + _ID_BYTES * output.pack.length
 
 
 def _refuse_other_settings(readers: Sequence[SourceReader], arrangement: Arrangement) -> None:
@@ -172,13 +174,16 @@ def _write_templates(
 def _agreed(source: OpenSource, lengths: Mapping[str, RowNumbers], capacity: int) -> Iterator[Ints]:
     """The room that each row takes in a pack, a part at a time."""
 
-    def describe(start: int, place: int) -> str:
-        return source.describe(int(source.selection.rows(np.array([start + place]))[0]))
+    def describe(rows: Ints, place: int) -> str:
+        return source.describe(int(rows[place]))
 
     start = 0
     for parts in zip(*(numbers.parts() for numbers in lengths.values()), strict=True):
-        refuse_unequal(dict(zip(lengths, parts, strict=True)), partial(describe, start))
-        start += len(parts[0])
+        rows = source.selection.rows(start + np.arange(len(parts[0])))
+        is_served = ~np.isin(rows, source.skipped)  # the others may be damaged
+        served = {name: part[is_served] for name, part in zip(lengths, parts, strict=True)}
+        refuse_unequal(served, partial(describe, rows[is_served]))
+        start += len(rows)
         yield parts[0].clip(max=capacity)
 
 
