@@ -19,6 +19,7 @@ nav:
       - launchers.md
       - other-trainers.md
       - uneven.md
+      - packing.md
       - recipes.md
       - writing.md
       - remote.md

@@ -120,6 +120,18 @@ def test_audio_crops(run):
     assert len(latents[:, 0, 0].unique()) > 10
 
 
+def test_packed_fine_tuning(run):
+    input_ids = [torch.full((200 + 10 * row,), row + 1) for row in range(400)]
+    labels = [row.masked_fill(torch.arange(len(row)) < 50, -100) for row in input_ids]
+    write("data/chat", input_ids=input_ids, labels=labels)
+    batches = run()["train"]
+    assert joined(batches, "input_ids").shape == (128, 4096)
+    is_filling = joined(batches, "segment_ids") == 0
+    assert is_filling.float().mean() < 0.05
+    assert torch.equal(joined(batches, "labels") == -100, is_filling | (joined(batches, "position_ids") < 50))
+    assert [float(batch["_loss_weight"]) for batch in batches] == [1] * 4
+
+
 def test_token_mixture(run):
     for token, name in enumerate(["web", "code"]):
         np.full(1025 * 100, token, np.uint16).tofile(f"data/{name}.bin")

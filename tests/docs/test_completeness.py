@@ -7,7 +7,7 @@ import re
 import pytest
 
 import lightning_latents
-from lightning_latents import Buckets, Choice, Crop, Field, Join, Pad, Source, transforms
+from lightning_latents import Buckets, Choice, Crop, Field, Join, Pack, Pad, Source, transforms
 from lightning_latents.formats.registry import FORMATS
 from tests.docs.runner import read
 
@@ -40,6 +40,10 @@ def test_each_transforms_table_names_every_argument(name):
     section = read("docs/transforms.md").split(f"\n## {name}\n")[1].split("\n## ")[0]
     arguments = inspect.signature(getattr(transforms, name)).parameters
     assert first_cells(section) == [argument for argument in arguments if argument != "stream"]
+
+
+def test_the_page_of_packing_names_every_argument():
+    assert {field.name for field in dataclasses.fields(Pack)} <= set(first_cells(read("docs/packing.md")))
 
 
 def test_the_api_reference_lists_every_public_name():

@@ -56,6 +56,14 @@ def test_the_config_for_images_with_video_trains():
     assert {float(batch["_loss_weight"]) for batch in batches} == {1}
 
 
+def test_the_config_for_packed_fine_tuning_trains():
+    (data,) = runner.run("docs/packing.md").modules_in_yaml
+    batches = fit_module(data)
+    assert {batch["input_ids"].shape for batch in batches["train"]} == {(8, 1024)}
+    assert {float(batch["_loss_weight"]) for batch in batches["train"]} == {1}
+    assert sum(int(batch["segment_ids"].max()) for batch in batches["val"]) == 40
+
+
 def test_the_loaders_page_trains(monkeypatch):
     write_latents("latents/train", 512)
     write_latents("latents/val", 10)
