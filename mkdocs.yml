@@ -16,6 +16,7 @@ nav:
       - migrating.md
       - resume.md
       - steering.md
+      - rows.md
       - launchers.md
       - other-trainers.md
       - uneven.md

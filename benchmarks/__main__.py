@@ -12,7 +12,7 @@ from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import scale, speed, uneven
+from benchmarks import rows, scale, speed, uneven
 from benchmarks.processes import Servers, TaskFailed
 from benchmarks.report import Report
 from benchmarks.run import FULL, QUICK, Run
@@ -27,6 +27,7 @@ _ONCE = {
         *(speed.tokens, speed.files, speed.cold, speed.loop),
         *(scale.billion, scale.shards, scale.epochs),
         *(uneven.packs, uneven.pack_index, uneven.ranges, uneven.range_index),
+        rows.balancing,
     )
 }
 

@@ -28,7 +28,7 @@ def write_latents(path, rows):
 
 
 @pytest.mark.parametrize(
-    "page", ["getting-started", "formats", "mds-and-litdata", "other-trainers", "tools", "writing"]
+    "page", ["getting-started", "formats", "mds-and-litdata", "other-trainers", "rows", "tools", "writing"]
 )
 def test_pages_that_check_their_own_results(page):
     runner.run(f"docs/{page}.md")

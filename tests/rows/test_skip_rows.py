@@ -1,5 +1,6 @@
 """`skip_rows` takes rows out of a run, and moves no other."""
 
+import json
 import random
 from dataclasses import replace
 
@@ -15,10 +16,12 @@ from lightning_latents import (
     LatentsError,
     LatentsWarning,
     LatentWriter,
+    Pack,
     SkipRow,
     Source,
 )
-from tests.dataset.helpers import named, written
+from lightning_latents.cli import main
+from tests.dataset.helpers import named, stacked, written
 from tests.rows.support import epoch, labelled, loader, steps
 from tests.support.data import flat
 from tests.support.states import saved
@@ -207,3 +210,37 @@ def test_a_stock_loader_warns_of_what_it_ignores(source, setting):
     with pytest.warns(LatentsWarning, match=f"has {next(iter(setting))}, which a stock DataLoader ignores") as caught:
         assert epoch(DataLoader(dataset, batch_size=50)) == list(range(120))
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_a_damaged_row_is_left_out_of_its_pack(tmp_path, mode):
+    (tmp_path / "x").mkdir()
+    for row in range(24):
+        np.save(tmp_path / "x" / f"{row:02}.npy", np.full(1 + row % 4, row + 1))
+    written(tmp_path / "x" / "05.npy", b"\x93NUMPY")
+    source = Source(tmp_path / "x", layout="samples", skip_rows=["05"])
+    batches = loader(source, mode=mode, pack=Pack("x", 12), loss_weight="x")
+    tokens = flat(batch["x"][batch["segment_ids"] > 0].tolist() for batch in batches)
+    assert sorted(tokens) == [row + 1 for row in range(24) if row != 5 for _ in range(1 + row % 4)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_skip_at_a_resume_takes_rows_out_of_their_packs_and_moves_no_other(source, seed):
+    rng = random.Random(seed)
+    source = replace(source, fields=["id", "tokens"], repeats=rng.choice([1, 1.5]))
+    settings = {"pack": Pack("tokens", 24), "batch_size": 2, "seed": seed, "shuffle": rng.choice([True, "block"])}
+    bad = rng.sample(range(120), 3)
+    plain = loader(source, **settings)
+    steps(plain, rng.randrange(20))
+    resumed = loader(replace(source, skip_rows=bad), **settings)
+    resumed.load_state_dict(saved(plain))
+    assert steps(resumed, 20) == [[row for row in batch if row not in bad] for batch in steps(plain, 20)]
+
+
+def test_stats_and_pack_leave_skipped_rows_out(tmp_path, capsys):
+    folder = stacked(tmp_path / "data", x=np.array([[1.0], [np.nan], [3.0]]))
+    config = str(written(tmp_path / "source.yaml", f"{{path: {folder}, layout: stacked, skip_rows: [1]}}"))
+    assert main(["stats", config, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["rows"] == 2
+    assert main(["pack", config, str(tmp_path / "packed")]) == 0
+    assert LatentDataset(tmp_path / "packed")[:]["x"].tolist() == [[1], [3]]
