@@ -10,7 +10,6 @@ import pytest
 
 from lightning_latents import BlockShuffle, LatentDataModule, LatentsError, LatentsWarning, Pack, Source
 from lightning_latents.dataset.lanes.rows import weights as weights_module
-from lightning_latents.formats import derived
 from tests.dataset.helpers import stacked, written
 from tests.rows.support import CLASS_OF, epoch, labelled, loader, steps
 from tests.support.data import flat
@@ -91,7 +90,6 @@ def test_the_rows_to_train_on_are_counted_and_validation_is_not_weighted(source)
 
 @pytest.mark.parametrize("bucket_by", [None, "side"])
 def test_many_rows_and_classes_are_weighted_once_and_mapped(tmp_path, monkeypatch, bucket_by):
-    monkeypatch.setattr(derived, "_BATCH_BYTES", 1000)
     labels = np.random.default_rng(0).zipf(1.3, 300_000) % 10_000
     folder = stacked(tmp_path, id=np.arange(len(labels)), label=labels.astype(np.float32), side=labels % 2)
     source = Source(folder, layout="stacked", fields=["id"], row_weight="1 / count(label)")

@@ -1,6 +1,5 @@
 """The running sums of a source's row weights, lane after lane. They are made once a node, and then mapped."""
 
-import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -15,41 +14,49 @@ from lightning_latents.dataset.lanes.rows.weights import row_weights
 from lightning_latents.dataset.source import OpenSource
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.derived import ColumnFile, ColumnWriter, derive
-from lightning_latents.order.groups import groups
+from lightning_latents.order.hashing import digest
 from lightning_latents.order.uneven.shares import RowShares
 from lightning_latents.storage.cache.cache import Cache
 
-_VERSION = 1  # of the cached file. States hold a digest of the sums, so those may never change
+_VERSION = 2  # of the cached file. States hold a digest of the sums, so those may never change
 _COLUMN = "sum"
 _TOTAL = 2**50  # what a source's weights add up to, but for rounding
+_ROWS_PER_CELL = 4  # of the guide
 _ROWS_AT_ONCE = 2**18
 
 
 class _MappedSums:
-    """The rising numbers of a derived file. Each process maps it when it first searches them."""
+    """The rising sums of a derived file, which each process maps when it first reads them.
+
+    A guide follows them. Its entry `k` counts the sums up to `k << shift`, which spares a search most of its steps.
+    """
 
     def __init__(self, file: ColumnFile) -> None:
-        self.file = file
+        self._file = file
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"file": self.file}
+        return {"_file": self._file}
+
+    def take(self, indices: Ints) -> Ints:
+        return self._file.take(_COLUMN, indices)
 
     def count_up_to(self, values: Ints) -> Ints:
-        """How many of the numbers are at most each value."""
-        parts, starts, lasts = self._parts
-        order = np.argsort(values)  # In rising order, each search finds the memory of the last one in the CPU's cache.
-        rising = values[order]
-        found = np.empty_like(values)
-        for part, members in groups(np.searchsorted(lasts[:-1], rising, side="right")):
-            found[order[members]] = starts[part] + np.searchsorted(parts[part], rising[members], side="right")
-        return found
+        """How many sums are at most each value, which is below the last sum.
+
+        All searches take each step together, so their waits for memory overlap. `np.searchsorted` is five times slower.
+        """
+        sums, guide = self._arrays
+        cells = values >> self._file.metadata["shift"]
+        counts = guide.take(cells)
+        widest = int((guide.take(cells + 1) - counts).max(initial=0))
+        for bit in reversed(range(widest.bit_length())):
+            counts += (sums.take(counts + (2**bit - 1), mode="clip") <= values) * 2**bit
+        return counts
 
     @cached_property
-    def _parts(self) -> tuple[list[Ints], Ints, Ints]:
-        """The file's record batches, the place of each one's first number, and each one's last number."""
-        chunks = self.file.column(_COLUMN).chunks
-        parts = [np.frombuffer(chunk.buffers()[1], np.int64, len(chunk)) for chunk in chunks]
-        return parts, np.cumsum([0, *map(len, parts)]), np.array([part[-1] for part in parts])
+    def _arrays(self) -> list[Ints]:
+        (chunk,) = self._file.column(_COLUMN).chunks
+        return np.split(np.frombuffer(chunk.buffers()[1], np.int64, len(chunk)), [self._file.metadata["rows"]])
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,7 @@ class _LaneSums:
     before: int
 
     def take(self, indices: Ints, /) -> Ints:
-        return np.asarray(self.sums.file.take(_COLUMN, self.start + indices) - self.before)
+        return self.sums.take(self.start + indices) - self.before
 
     def searchsorted(self, values: Ints, /, side: Literal["right"]) -> Ints:
         return self.sums.count_up_to(values + self.before) - self.start
@@ -84,34 +91,46 @@ def find_shares(source: OpenSource, buckets: SourceBuckets) -> tuple[dict[str, R
 
     sums = _MappedSums(file)
     ends: list[int] = file.metadata["ends"]
+    all_slots = source.selection.count
     shares = {}
     start = 0
     for (label, rows), before, end in zip(buckets.rows.items(), [0, *ends], ends, strict=False):
         if end > before:
-            slots = _rounded(end * file.rows, ends[-1]) - _rounded(before * file.rows, ends[-1])
+            slots = _rounded(end * all_slots, ends[-1]) - _rounded(before * all_slots, ends[-1])
             shares[label] = RowShares(_LaneSums(sums, start, before), rows.count, end - before, max(slots, 1))
         start += rows.count
     return shares, file.metadata["digest"]
 
 
 def _write_sums(weights: RowNumbers, buckets: SourceBuckets, writer: ColumnWriter) -> None:
-    """The weights become whole numbers, and one above 0 stays so."""
+    """The sums and their guide are one array, so that they lie in one piece of the file."""
+    rows = weights.selection.count
+    cells = rows // _ROWS_PER_CELL + 2
+    column = np.empty(rows + cells + 1, np.int64)
+    sums = column[:rows]
+    start = 0
+    for part in _whole_weights(weights, buckets):
+        sums[start : start + len(part)] = part
+        start += len(part)
+    np.cumsum(sums, out=sums)
+
+    shift = (int(sums[-1]) // cells).bit_length()
+    column[rows:] = np.searchsorted(sums, np.arange(cells + 1) << shift, side="right")
+    writer.append({_COLUMN: column})
+    ends = sums[np.cumsum([lane.count for lane in buckets.rows.values()]) - 1]
+    checksum = digest(sums[indices].astype("<i8").tobytes() for indices in _in_parts(rows))
+    writer.metadata.update(rows=rows, shift=shift, ends=ends.tolist(), digest=checksum)
+
+
+def _whole_weights(weights: RowNumbers, buckets: SourceBuckets) -> Iterator[Ints]:
+    """The weights as whole numbers, lane after lane. One above 0 stays so."""
     # Unlike `sum`, `cumsum` adds in one order on every machine.
     total = float(np.cumsum([np.cumsum(part / weights.largest)[-1] for part in weights.parts()])[-1])
-    checksum = hashlib.blake2b(digest_size=6)
-    ends = []
-    end = 0
     for rows in buckets.rows.values():
         own = weights.of_lane(rows)
-        for indices in _in_parts(rows.count):
-            part = own.take(indices)
+        for part in map(own.take, _in_parts(rows.count)):
             whole = np.rint(part / weights.largest * (_TOTAL / total)).astype(np.int64)
-            sums = end + np.cumsum(np.maximum(whole, part > 0))
-            writer.append({_COLUMN: sums})
-            checksum.update(sums.astype("<i8").tobytes())
-            end = int(sums[-1])
-        ends.append(end)
-    writer.metadata.update(ends=ends, digest=checksum.hexdigest())
+            yield np.maximum(whole, part > 0)
 
 
 def _in_parts(count: int) -> Iterator[Ints]:
