@@ -144,7 +144,7 @@ class LatentLoader(DataLoader[Any]):
                 vars(self)[name] = member
 
     def __len__(self) -> int:
-        """The batches of a whole epoch. It is the same on every rank."""
+        """The batches of a whole epoch: under schedules and skips, of the current one. It is the same on every rank."""
         return self._feed.length()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -202,7 +202,9 @@ class LatentLoader(DataLoader[Any]):
         self._feed.set_epoch(epoch)
 
     def set_weights(self, weights: Mapping[str, float], *, step: int | None = None) -> None:
-        """Give some sources new weights, as one more stage that the state remembers. Call it alike on every rank.
+        """Give some sources new weights, as one more stage that the state remembers.
+
+        It is a collective: call it on every rank. It is an error if their weights or steps differ.
 
         Args:
             weights: The weights, by the sources' names. Each holds until that source's next stage.

@@ -162,7 +162,7 @@ class Pipeline:
             count = self._locator.next_count(located)
 
         following = plan.following()
-        if following is not None and prefetcher.has_all:  # a download would hold up the end of this epoch
+        if following and prefetcher.has_all:  # a download would hold up the end of this epoch
             count = max(min(longest // 2, len(following) // 8), 1)  # little is wasted if that epoch never comes
             next_head_start.located = self._locator.locate(following, range(count))
             yield next_head_start.located

@@ -7,7 +7,6 @@ from lightning_latents.order.plans.training import TrainingPlan, plan_epoch
 from lightning_latents.order.recipe import Layout, Recipe
 from lightning_latents.order.saving.resume import OnDataChange, resume
 from lightning_latents.order.saving.state import State
-from lightning_latents.order.steering.edits import with_weights
 
 
 class Cursor:
@@ -60,8 +59,10 @@ class Cursor:
     def load(self, saved: State | None, layout: Layout) -> tuple[str, ...]:
         """Go to a saved state, or with None to the start. Returns how the data differs from what was saved."""
         changes = () if saved is None else resume(saved, self._recipe, layout, self._on_data_change).changes
-        self._origin = saved
-        self._begin(saved.epoch if saved else 0)
+        epoch = saved.epoch if saved else 0
+        if self.taken or (saved, epoch) != (self._origin, self.epoch):  # else its plan still holds
+            self._origin = saved
+            self._begin(epoch)
         return changes
 
     def start_over(self, recipe: Recipe) -> None:
@@ -72,13 +73,18 @@ class Cursor:
 
     def set_weights(self, weights: Mapping[int, Fraction], step: int | None, layout: Layout) -> None:
         """Add a stage for the sources at these places, by default from the next step on. The place stays."""
-        plan = self.plan(layout)
-        next_step = (plan.state.step or 0) + -(-self.taken // layout.accumulate)
-        self._origin = with_weights(plan.state, weights, next_step if step is None else step, next_step)
-        if self._origin is plan.state:
+        self.follow(self.plan(layout).with_weights(weights, step, self.taken, done=self.taken))
+
+    def follow(self, plan: TrainingPlan) -> None:
+        """Go on in a plan that takes over from the current one, at its start or after some of its steps."""
+        assert self._plan is not None
+        if plan is self._plan:
             return
-        self._plan = TrainingPlan(self._recipe, self._origin, layout)
-        if self.taken and self.taken == len(self._plan):  # the new weights leave no further step in this epoch
+        has_begun = bool(self.taken)
+        self.taken = max(self.taken - self._plan.batches_before(plan), 0)
+        self._origin = plan.state
+        self._plan = plan
+        if has_begun and self.taken >= len(plan):  # new weights can leave no further step in this epoch
             self.set_epoch(self.epoch + 1)
 
     def is_at(self, plan: TrainingPlan, taken: int) -> bool:

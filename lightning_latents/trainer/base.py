@@ -216,6 +216,17 @@ class LatentData:
         """The training loader's steps since the run began. Under the Trainer, those that the optimizer has taken."""
         return int(self._training_loader().step) if "train" in self._splits else 0
 
+    def set_weights(self, weights: Mapping[str, float], *, step: int | None = None) -> None:
+        """Give some sources new weights, as one more stage that checkpoints remember.
+
+        It is a collective: call it on every rank. It is an error if their weights or steps differ.
+
+        Args:
+            weights: The weights, by the sources' names. Each holds until that source's next stage.
+            step: The first step with these weights. By default it is the next of which the model has had no batch.
+        """
+        self._training_loader().set_weights(weights, step=step)
+
     def state_dict(self) -> dict[str, Any]:
         """The training loader's state."""
         if "train" not in self._splits or (self._is_in_trainer and "train" not in self._loaders):

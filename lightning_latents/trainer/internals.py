@@ -25,7 +25,7 @@ _FIT_PARTS = (
     "fit_loop._combined_loader",
     "fit_loop._data_fetcher",
     "fit_loop._data_source.dataloader",
-    "fit_loop._last_train_dl_reload_epoch",
+    "fit_loop.max_batches",
     "fit_loop._restarting",
     "fit_loop._skip_backward",
     "fit_loop.epoch_progress.current.processed",
@@ -69,6 +69,8 @@ class FitLoop:
         vars(self._fit).pop("run", None)
         vars(self._epoch).pop("run", None)
         vars(self._epoch).pop("_broadcast_sigterm_tensor", None)
+        trainer_class = type(self._trainer)
+        self._trainer.__class__ = vars(trainer_class).get("_original", trainer_class)
 
     @property
     def polls_for_sigterm(self) -> bool:
@@ -89,6 +91,11 @@ class FitLoop:
     def fetched(self) -> int:
         """The batches of this epoch that Lightning has taken, counting those before a resume."""
         return int(self._fit._data_fetcher.fetched)
+
+    @property
+    def taken(self) -> int:
+        """The same, also between a resume and the first batch."""
+        return max(self.fetched, int(self._batches.current.ready))
 
     @property
     def total_batches(self) -> int:
@@ -132,7 +139,8 @@ class FitLoop:
         return environment.requeue_signal if getattr(environment, "auto_requeue", False) else None
 
     def train_loaders(self) -> list[Any]:
-        self._fit.setup_data()
+        if self._fit._combined_loader is None:
+            self._fit.setup_data()
         return [] if self._fit._combined_loader is None else list(self._fit._combined_loader.flattened)
 
     def val_loaders(self) -> list[Any]:
@@ -144,17 +152,39 @@ class FitLoop:
         wraps = self._trainer.strategy.process_dataloader(loader) is not loader
         return wraps and self._fit._data_source.dataloader() is loader
 
-    def measure_again(self, length: int) -> bool:
-        """Have Lightning ask for the loader anew if its length has changed. Returns whether it had."""
+    def limited(self, length: int) -> int:
+        """What `limit_train_batches` leaves of an epoch."""
         limit = self._trainer.limit_train_batches
-        limited = min(length, limit) if isinstance(limit, int) else int(length * limit)
-        if self._fit.max_batches == limited:
+        return min(length, limit if isinstance(limit, int) else max(int(length * limit), 1))
+
+    def set_length(self, batches: int) -> bool:
+        """Give the epoch so many batches, also while it runs. Returns whether that is a change.
+
+        Asking for the loader anew would restart it, and refuses an epoch that is empty or too short for the intervals.
+        """
+        trainer = self._trainer
+        if self._fit.max_batches == batches:
             return False
-        reloaded = self._fit._last_train_dl_reload_epoch
-        self._fit._combined_loader = None
-        self._fit.setup_data()
-        self._fit._last_train_dl_reload_epoch = reloaded
+        self._fit.max_batches = batches
+        self._fit._combined_loader.limits = batches
+        self._fit._data_fetcher.length = batches
+        if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
+            trainer.val_check_batch = max(int(batches * trainer.val_check_interval), 1)
         return True
+
+    def make_this_batch_the_last(self) -> None:
+        self._batches.is_last_batch = True
+
+    def forget_the_last_epochs_batches(self) -> None:
+        """For an epoch whose loop does not run. Its end then steps no plateau scheduler."""
+        self._batches.reset_on_run()
+
+    def correct_estimated_steps(self, correct: Callable[[int], int]) -> None:
+        """Until `unwrap`, send `estimated_stepping_batches` through this function. Only a subclass can do that."""
+        original = type(self._trainer)
+        estimate = property(lambda trainer: correct(original.estimated_stepping_batches.fget(trainer)))
+        members = {"estimated_stepping_batches": estimate, "_original": original, "__module__": original.__module__}
+        self._trainer.__class__ = type(original.__name__, (original,), members)
 
     def go_to_epoch(self, epoch: int, started: bool, total_batches: int) -> None:
         """Replace what Lightning restored. For a `started` epoch it skips the start hooks, from release 2.5 on."""

@@ -18,6 +18,7 @@ from lightning_latents.loading.log import logger
 _MOST_DIFFERENCES = 12
 _MOST_EXAMPLES = 4
 _MISSING = "missing"
+_SAME_EVERYWHERE = "Give every node the same data, settings and checkpoint."
 _SECONDS_BETWEEN_SIGNS_OF_LIFE = 1.0
 _SIGNS_OF_LIFE_BETWEEN_LOG_LINES = 60
 
@@ -68,7 +69,7 @@ def _fulfil(work: Future[Facts], find_facts: Callable[[], Facts]) -> None:
 
 
 @contextmanager
-def agreement() -> Iterator[Facts]:
+def agreement(way_out: str = _SAME_EVERYWHERE) -> Iterator[Facts]:
     """Compare the facts that the block records with those of every other rank.
 
     A rank whose block fails still takes part, so all ranks raise together and none waits for it.
@@ -79,10 +80,10 @@ def agreement() -> Iterator[Facts]:
     except Exception as error:
         _gather(_describe(error))
         raise
-    compare(_gather(facts))
+    compare(_gather(facts), way_out)
 
 
-def compare(reports: list[Mapping[str, object] | str]) -> None:
+def compare(reports: list[Mapping[str, object] | str], way_out: str = _SAME_EVERYWHERE) -> None:
     """Each report is a rank's facts, or the error that it met."""
     _raise_others_errors(reports)
     everyone = [report for report in reports if not isinstance(report, str)]
@@ -106,7 +107,7 @@ def compare(reports: list[Mapping[str, object] | str]) -> None:
         raise LatentsError(
             "The ranks disagree, and would fall out of step:",
             *differences[:_MOST_DIFFERENCES],
-            "Give every node the same data, settings and checkpoint.",
+            way_out,
         )
 
 

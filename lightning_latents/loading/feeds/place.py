@@ -1,9 +1,11 @@
 """Where a loader runs, and where it stands in the training order."""
 
 import copy
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 
 import torch
 
@@ -11,8 +13,12 @@ from lightning_latents.errors import warn
 from lightning_latents.loading.distributed.ranks import find_rank
 from lightning_latents.loading.feeds.batching import Batching
 from lightning_latents.order.cursor import Cursor
+from lightning_latents.order.plans.training import TrainingPlan
 from lightning_latents.order.recipe import Layout
 from lightning_latents.order.saving.state import State
+
+Weights = Mapping[int, Fraction]  # by the place of each source
+WeightCall = tuple[Weights, int | None]  # the arguments of `set_weights`
 
 
 @dataclass(frozen=True)
@@ -49,8 +55,10 @@ class Placement:
 class Place(ABC):
     """Where a training loader stands, and who may move it."""
 
-    def __init__(self, cursor: Cursor) -> None:
+    def __init__(self, cursor: Cursor, early_calls: list[WeightCall]) -> None:
         self.cursor = cursor
+        # A fit starts from a state of its own, so it has to repeat the calls of `set_weights` that came before it.
+        self.early_calls = early_calls
 
     @property
     @abstractmethod
@@ -63,7 +71,11 @@ class Place(ABC):
 
     @abstractmethod
     def state(self, layout: Layout) -> State:
-        """What a checkpoint taken now must hold."""
+        """The place after the last whole step."""
+
+    def state_to_save(self, layout: Layout) -> State:
+        """The same, for a checkpoint that is taken now."""
+        return self.state(layout)
 
     @abstractmethod
     def step(self, layout: Layout) -> int | None:
@@ -72,6 +84,10 @@ class Place(ABC):
     @abstractmethod
     def epoch_length(self, whole: int) -> int:
         """What `len(loader)` gives, where a whole epoch has so many batches."""
+
+    @abstractmethod
+    def set_weights(self, weights: Weights, step: int | None, layout: Layout) -> None:
+        """Add a stage, by default from the first step of which the loop has had no batch."""
 
 
 class LoaderPlace(Place):
@@ -83,6 +99,9 @@ class LoaderPlace(Place):
         return self.cursor
 
     def state(self, layout: Layout) -> State:
+        return self.cursor.state(layout)
+
+    def state_to_save(self, layout: Layout) -> State:
         unfinished = self.cursor.unfinished_batches(layout)
         if unfinished:
             warn(
@@ -90,13 +109,19 @@ class LoaderPlace(Place):
                 "It stands at the start of that step, so a resume reads them again. That is right if their gradients "
                 "are not saved. If the optimizer has stepped on them, correct accumulate=."
             )
-        return self.cursor.state(layout)
+        return self.state(layout)
 
     def step(self, layout: Layout) -> int | None:
         return self.cursor.step(layout)
 
     def epoch_length(self, whole: int) -> int:
         return whole
+
+    def set_weights(self, weights: Weights, step: int | None, layout: Layout) -> None:
+        if step is None:
+            step = self.cursor.plan(layout).next_step(self.cursor.taken)
+        self.cursor.set_weights(weights, step, layout)
+        self.early_calls.append((weights, step))
 
 
 class TrainerPlace(Place):
@@ -107,13 +132,17 @@ class TrainerPlace(Place):
 
     is_the_loaders = False
 
-    def __init__(self, cursor: Cursor, absorbed: Callable[[], State]) -> None:
-        super().__init__(cursor)
+    def __init__(self, cursor: Cursor, early_calls: list[WeightCall], absorbed: Callable[[], State]) -> None:
+        super().__init__(cursor, early_calls)
         self._absorbed = absorbed
-        self.length: int | None = None  # of the epoch under way. After a resume it may differ from a whole one's
+        self._readers: weakref.WeakSet[Cursor] = weakref.WeakSet()
+        self.length: int | None = None  # of the epoch under way, which a resume or a schedule may have changed
+        self.steer: Callable[[Weights, int | None], None] | None = None  # the driver's `set_weights`, while it runs
 
     def cursor_to_read(self) -> Cursor:
-        return copy.copy(self.cursor)
+        reader = copy.copy(self.cursor)
+        self._readers.add(reader)
+        return reader
 
     def state(self, layout: Layout) -> State:
         return self._absorbed()
@@ -122,4 +151,16 @@ class TrainerPlace(Place):
         return self._absorbed().step
 
     def epoch_length(self, whole: int) -> int:
-        return self.length or whole
+        return whole if self.length is None else self.length
+
+    def set_weights(self, weights: Weights, step: int | None, layout: Layout) -> None:
+        if self.steer:
+            self.steer(weights, step)
+        else:
+            self.early_calls.append((weights, step))
+
+    def follow(self, plan: TrainingPlan) -> None:
+        """Change the plan of the epoch under way. Its iterators then drop what they have read ahead."""
+        for cursor in (self.cursor, *self._readers):
+            if cursor.epoch == plan.state.epoch:
+                cursor.follow(plan)

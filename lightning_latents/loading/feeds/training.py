@@ -10,6 +10,7 @@ from typing import Any
 from lightning_latents.config.values import whole
 from lightning_latents.dataset.dataset import LatentDataset
 from lightning_latents.errors import LatentsError
+from lightning_latents.loading.distributed.agreement import agreement
 from lightning_latents.loading.feeds.base import Feed
 from lightning_latents.loading.feeds.place import LoaderPlace, Place, Placement, TrainerPlace
 from lightning_latents.loading.log import logger
@@ -20,14 +21,18 @@ from lightning_latents.order.plans.checks import whole_epoch
 from lightning_latents.order.plans.plan import Plan
 from lightning_latents.order.plans.stretch import Stretch
 from lightning_latents.order.plans.training import TrainingPlan
-from lightning_latents.order.saving.resume import resume
+from lightning_latents.order.saving.resume import OnDataChange, resume
 from lightning_latents.order.saving.state import State
 from lightning_latents.order.saving.stored import dump_state, load_state
 from lightning_latents.order.steering.edits import weights_by_place
 from lightning_latents.order.steering.history import counted_from
-from lightning_latents.order.steering.stages import is_steered
+from lightning_latents.order.steering.stages import is_steered, unsteered
 
 _MOST_LISTED_BUCKETS = 8
+_SAME_WEIGHTS = (
+    "Call set_weights on every rank, at the same step and with the same weights. If they follow from a loss, average "
+    "it over the ranks first."
+)
 
 
 class TrainingFeed(Feed):
@@ -35,21 +40,31 @@ class TrainingFeed(Feed):
 
     is_training = True
     _whole: TrainingPlan | None = None
+    _has_stages = False  # known along with `_whole`
 
     def __init__(self, dataset: LatentDataset, options: Options, placement: Placement) -> None:
         super().__init__(dataset, options, placement)
-        self._place: Place = LoaderPlace(Cursor(self.lanes.recipe, options.on_data_change))
+        self._place: Place = LoaderPlace(Cursor(self.lanes.recipe, options.on_data_change), [])
         self._has_logged_dropped_rows = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy belongs to no Trainer."""
-        return super().__getstate__() | {"_place": LoaderPlace(self._place.cursor)}
+        return super().__getstate__() | {"_place": self._own_place()}
 
     def whole_plan(self) -> TrainingPlan:
+        """The first epoch as it would be with no later stage and no skip. So it is never empty, and quick to plan."""
         layout = self.layout()
         if self._whole is None or self._whole.layout != layout:
-            self._whole = whole_epoch(self.lanes.recipe, layout)
+            start = whole_epoch(self.lanes.recipe, layout).state
+            self._has_stages = is_steered(start)
+            self._whole = TrainingPlan(self.lanes.recipe, unsteered(start), layout)
         return self._whole
+
+    @property
+    def is_steered(self) -> bool:
+        """Whether schedules, skips or `set_weights` may give each epoch a length of its own."""
+        self.whole_plan()
+        return self._has_stages or self._place.cursor.has_added_weights
 
     def remaining(self) -> tuple[TrainingPlan, range]:
         return self._rest_of_epoch(self._place.cursor)
@@ -59,11 +74,9 @@ class TrainingFeed(Feed):
         return self._place.is_the_loaders
 
     def length(self) -> int:
-        whole_plan = self.whole_plan()
-        cursor = self._place.cursor
-        if is_steered(whole_plan.state) or cursor.has_added_weights:
-            return self._place.epoch_length(cursor.plan(whole_plan.layout).epoch_length)
-        return self._place.epoch_length(len(whole_plan))
+        if self.keeps_own_place and self.is_steered:
+            return self._place.cursor.plan(self.layout()).epoch_length
+        return self._place.epoch_length(len(self.whole_plan()))
 
     def _iterate(self, worker_init_fn: Function | None) -> Generator[Any, None, None]:
         cursor = self._place.cursor_to_read()
@@ -112,19 +125,30 @@ class TrainingFeed(Feed):
             self._place.cursor.set_epoch(whole("epoch", epoch.__index__(), 0))
 
     def set_weights(self, weights: Mapping[str, float], *, step: int | None = None) -> None:
+        with agreement(_SAME_WEIGHTS) as facts:
+            by_place = weights_by_place(self.lanes.recipe, weights)
+            first_step = None if step is None else whole("step", operator.index(step), 0)
+            facts["the step of set_weights"] = f"the next after {self.step} steps" if step is None else first_step
+            facts.update({f"the weight of source {place}": float(weight) for place, weight in by_place.items()})
         layout = self.layout()
-        by_place = weights_by_place(self.lanes.recipe, weights)
-        if self._place.step(layout) is None:
+        if self.keeps_own_place and self._place.step(layout) is None:
             self.go_to(counted_from(self._place.state(layout), self.step))
-        first_step = None if step is None else whole("step", operator.index(step), 0)
-        self._place.cursor.set_weights(by_place, first_step, layout)
+        self._place.set_weights(by_place, first_step, layout)
+
+    def repeat_early_calls(self) -> None:
+        """Add the stages that `set_weights` was given before the fit had found its place."""
+        calls = self._place.early_calls
+        self._place.early_calls = []
+        for weights, step in calls:
+            self._place.set_weights(weights, step, self.layout())
 
     def state_dict(self) -> dict[str, Any]:
-        return dump_state(self._place.state(self.layout()))
+        return dump_state(self._place.state_to_save(self.layout()))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.keeps_own_place:
             self.resume(load_state(state))
+            self._place.early_calls.clear()
 
     def resume(self, saved: State) -> None:
         """Go to a saved state, and log it. Every resume passes through here, the Trainer's too."""
@@ -132,7 +156,7 @@ class TrainingFeed(Feed):
         cursor = self._place.cursor
         self.lanes.check_resume(saved)
         self._take_up_buckets(saved)
-        if saved.step is None and is_steered(self.whole_plan().state):
+        if saved.step is None and self.is_steered:
             saved = counted_from(saved, self._estimated_step(saved))
         changes = cursor.load(saved, layout)
         if layout.rank != 0:
@@ -160,6 +184,14 @@ class TrainingFeed(Feed):
         self._whole = None
         self._place.cursor.start_over(lanes.recipe)
 
+    def plan_from(self, saved: State) -> TrainingPlan:
+        """The rest of the epoch that a resume from this state would give, if it is not refused. Nothing moves."""
+        if saved.step is None:
+            saved = counted_from(saved, self._estimated_step(saved))
+        recipe = self.lanes.resumed(self.dataset, saved).recipe
+        policy: OnDataChange = "restart" if self.options.on_data_change == "restart" else "continue"
+        return TrainingPlan(recipe, resume(saved, recipe, self.layout(), policy).state, self.layout())
+
     def go_to(self, state: State | None) -> None:
         """Go to a state of the run under way, or with None to its start."""
         self._place.cursor.load(state, self.layout())
@@ -171,12 +203,15 @@ class TrainingFeed(Feed):
 
     def hand_over(self, absorbed: Callable[[], State]) -> TrainerPlace:
         """Let a Trainer keep the place, until `take_back`."""
-        place = TrainerPlace(self._place.cursor, absorbed)
+        place = TrainerPlace(self._place.cursor, self._place.early_calls, absorbed)
         self._place = place
         return place
 
     def take_back(self) -> None:
-        self._place = LoaderPlace(self._place.cursor)
+        self._place = self._own_place()
+
+    def _own_place(self) -> LoaderPlace:
+        return LoaderPlace(self._place.cursor, self._place.early_calls)
 
     def _rest_of_epoch(self, cursor: Cursor) -> tuple[TrainingPlan, range]:
         layout = self.whole_plan().layout  # planning a whole epoch refuses settings that would hide rows

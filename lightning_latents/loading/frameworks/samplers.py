@@ -89,7 +89,7 @@ class RankBatchSampler:
         return self.sampler.feed.placement.layout(self.drop_last, must_divide=False).batch_size
 
     def __len__(self) -> int:
-        return len(self.sampler.feed.whole_plan())
+        return self.sampler.feed.length()
 
     def __iter__(self) -> Iterator[list[int]]:
         if not self.permits:

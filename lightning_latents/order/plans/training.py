@@ -1,8 +1,10 @@
 """The rest of a training epoch, from a state, for one rank."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from fractions import Fraction
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +18,17 @@ from lightning_latents.order.plans.stretch import Stretch
 from lightning_latents.order.quotas import at_epoch, at_stage, first_state
 from lightning_latents.order.recipe import Layout, Recipe
 from lightning_latents.order.saving.state import State
+from lightning_latents.order.steering.edits import with_weights
 from lightning_latents.order.steering.history import after_cut, in_new_era
 from lightning_latents.order.steering.stages import Turns
+
+
+class _Course(NamedTuple):
+    """The stretches up to an epoch's end."""
+
+    stretches: list[Stretch]
+    first_steps: Ints  # of each stretch, and at the end the number of steps
+    end: State
 
 
 class TrainingPlan(Plan):
@@ -32,20 +43,16 @@ class TrainingPlan(Plan):
         self.state = state
         self.layout = layout
         self.shuffle = recipe.settings.shuffle
-        self._stretches, step_counts, self._end = _walk(state)
-        self._first_steps = np.cumsum([0, *step_counts])
-        self.steps = int(self._first_steps[-1])
-        self._length = self.steps * layout.accumulate
-        if self.steps:
-            last = self._stretches[-1]
-            sizes = last.parts(np.array([step_counts[-1] - 1]), np.array([0])).sizes
-            self._length -= layout.accumulate - int(self._batches(last, sizes)[0])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TrainingPlan) and (other.state, other.layout) == (self.state, self.layout)
 
     def __len__(self) -> int:
         return self._length
+
+    @property
+    def steps(self) -> int:
+        return int(self._course.first_steps[-1])
 
     @property
     def epoch_length(self) -> int:
@@ -56,17 +63,19 @@ class TrainingPlan(Plan):
     def repeated_rows(self) -> int:
         if not self.steps:
             return 0
-        last = self._stretches[-1]
+        last = self._course.stretches[-1]
         sizes = last.short_parts()
         cells = self._batches(last, sizes) * self.layout.world_size // self.state.known_pace.per_step
         return int(np.maximum(cells - sizes, 0).sum())
 
     @property
     def dropped_rows(self) -> dict[str, int]:
-        return Stretch(self._end).left_over()
+        return Stretch(self._course.end).left_over()
 
     def steps_in(self, batches: int) -> int:
         """The whole steps among the first `batches` batches."""
+        if not batches:
+            return 0
         return self.steps if batches >= len(self) else batches // self.layout.accumulate
 
     def state_after(self, batches: int) -> State:
@@ -74,17 +83,36 @@ class TrainingPlan(Plan):
         steps = self.steps_in(batches)
         if not steps:
             return self.state
-        number = int(np.searchsorted(self._first_steps, steps)) - 1
-        return self._stretches[number].after(steps - int(self._first_steps[number]))
+        stretches, first_steps, _ = self._course
+        number = int(np.searchsorted(first_steps, steps)) - 1
+        return stretches[number].after(steps - int(first_steps[number]))
 
     def leave(self, batches: int, epoch: int) -> State:
         """The start of another epoch, for a loop that goes there after so many batches."""
         is_whole = batches >= len(self)
-        last = self._end if is_whole else self.state_after(batches)
+        last = self._course.end if is_whole else self.state_after(batches)
         start = at_epoch(last, epoch)
         if epoch != last.epoch + 1:
             return in_new_era(start, last)
         return start if is_whole else after_cut(start, last.epoch_steps)
+
+    def with_weights(self, weights: Mapping[int, Fraction], step: int | None, taken: int, done: int) -> "TrainingPlan":
+        """Add a stage for the sources at these places, by default from the first step after `taken` batches on.
+
+        The new plan begins after the whole steps among `done` batches. If nothing is new, this plan is returned.
+        """
+        state = self.state_after(done)
+        next_step = self.next_step(taken)
+        edited = with_weights(state, weights, next_step if step is None else step, next_step)
+        return self if edited is state else TrainingPlan(self.recipe, edited, self.layout)
+
+    def next_step(self, taken: int) -> int:
+        """The first step of which no batch is among the first `taken`."""
+        return (self.state.step or 0) + -(-taken // self.layout.accumulate)
+
+    def batches_before(self, later: "TrainingPlan") -> int:
+        """How many of its batches lie before the start of a later plan of the same epoch."""
+        return (later.state.epoch_steps - self.state.epoch_steps) * self.layout.accumulate
 
     def following(self) -> "TrainingPlan":
         return TrainingPlan(self.recipe, self.leave(len(self), self.state.epoch + 1), self.layout)
@@ -118,6 +146,20 @@ class TrainingPlan(Plan):
         return self._contents.substitute(lane, item, key)
 
     @cached_property
+    def _course(self) -> _Course:
+        """Found only when it is needed, since a smooth schedule can give an epoch hundreds of stretches."""
+        return _walk(self.state)
+
+    @cached_property
+    def _length(self) -> int:
+        if not self.steps:
+            return 0
+        last = self._course.stretches[-1]
+        last_step = self.steps - 1 - self._course.first_steps[-2]
+        sizes = last.parts(np.array([last_step]), np.array([0])).sizes
+        return (self.steps - 1) * self.layout.accumulate + int(self._batches(last, sizes)[0])
+
+    @cached_property
     def _contents(self) -> Contents:
         return Contents(self.recipe, self.state)
 
@@ -132,8 +174,8 @@ class TrainingPlan(Plan):
 
     def _step_of(self, lane: int, item: int) -> int | None:
         """It is None for an item that is passed over."""
-        number = bisect_right(self._stretches, item, key=lambda stretch: stretch.state.lanes[lane].count) - 1
-        step = None if number < 0 else self._stretches[number].step_of(lane, item)
+        number = bisect_right(self._course.stretches, item, key=lambda stretch: stretch.state.lanes[lane].count) - 1
+        step = None if number < 0 else self._course.stretches[number].step_of(lane, item)
         if step is None:
             return None
         step += int(self._first_steps[number])
@@ -141,8 +183,9 @@ class TrainingPlan(Plan):
 
     def _split(self, steps: Ints) -> Iterator[tuple[Stretch, Ints, Ints | slice]]:
         """For each stretch that has some of these rising steps: its own numbers for them, and their places."""
-        for number, members in groups(np.searchsorted(self._first_steps, steps, side="right") - 1):
-            yield self._stretches[number], steps[members] - self._first_steps[number], members
+        stretches, first_steps, _ = self._course
+        for number, members in groups(np.searchsorted(first_steps, steps, side="right") - 1):
+            yield stretches[number], steps[members] - first_steps[number], members
 
     def _draw(self, stretch: Stretch, steps: Ints, micro: Ints) -> Draws:
         layout = self.layout
@@ -181,11 +224,10 @@ class TrainingPlan(Plan):
         return divide_up(sizes * self.layout.accumulate, stretch.batch_size)
 
 
-def _walk(state: State) -> tuple[list[Stretch], list[int], State]:
-    """The stretches up to the epoch's end, the steps that are taken of each, and the state at that end."""
+def _walk(state: State) -> _Course:
     turns = Turns(state)
     stretches: list[Stretch] = []
-    step_counts: list[int] = []
+    first_steps = [0]
     while True:
         step = state.step or 0
         stretch = Stretch(at_stage(state))
@@ -194,15 +236,15 @@ def _walk(state: State) -> tuple[list[Stretch], list[int], State]:
             state = stretch.after_skipping(to_skip)
             stretch = Stretch(state)
         if not stretch.steps:
-            return stretches, step_counts, state
+            return _Course(stretches, np.array(first_steps), state)
 
         turn = turns.after(step)
         steps = stretch.steps if turn is None else min(turn - step, stretch.steps)
         stretches.append(stretch)
-        step_counts.append(steps)
+        first_steps.append(first_steps[-1] + steps)
         state = stretch.after(steps)
         if steps == stretch.steps:
-            return stretches, step_counts, state
+            return _Course(stretches, np.array(first_steps), state)
 
 
 def plan_epoch(recipe: Recipe, layout: Layout, epoch: int, state: State | None = None) -> TrainingPlan:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from itertools import chain
 
@@ -10,15 +11,14 @@ from lightning_latents.order.recipe import SourceFacts
 from lightning_latents.order.saving.state import AddedWeight, State
 
 
-def weight_at(source: SourceFacts, added: Iterable[AddedWeight], step: int) -> Fraction | None:
+def weight_at(source: SourceFacts, added: Sequence[AddedWeight], step: int) -> Fraction | None:
     """`added` are the source's own, in the order of their steps. Each holds until the next, or the next knot."""
     schedule = source.schedule
-    weight = source.weight if schedule is None else schedule.at(step)
     since = 0 if schedule is None else schedule.knots[schedule.knot_before(step)][0]
-    for stage in added:
-        if since <= stage.step <= step:
-            weight = stage.weight
-    return weight
+    begun = bisect_right(added, step, key=lambda stage: stage.step)
+    if begun and added[begun - 1].step >= since:
+        return added[begun - 1].weight
+    return source.weight if schedule is None else schedule.at(step)
 
 
 def weights_at(state: State, step: int) -> list[Fraction | None]:
@@ -61,6 +61,18 @@ class Turns:
 def is_steered(state: State) -> bool:
     """Whether the run's course depends on its step, so that its epochs may differ in length."""
     return len(Turns(state).steps) > 1 or bool(state.known_pace.skip_steps)
+
+
+def with_steady_weights(state: State) -> State:
+    """The same place in a run whose weights stay those of step 0."""
+    sources = tuple(replace(source, schedule=None) for source in state.sources)
+    return replace(state, sources=sources, added=())
+
+
+def unsteered(start: State) -> State:
+    """The start of a run that keeps its first weights and batch size, and skips nothing."""
+    pace = replace(start.known_pace, batch_sizes=start.known_pace.batch_sizes[:1], skip_steps={})
+    return replace(with_steady_weights(start), pace=pace)
 
 
 def refuse_zero_weights(sources: Sequence[SourceFacts], added: Sequence[Sequence[AddedWeight]]) -> None:

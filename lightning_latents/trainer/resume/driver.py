@@ -12,7 +12,7 @@ from typing import Any
 
 from lightning_latents.errors import warn
 from lightning_latents.loading.distributed.agreement import agreement
-from lightning_latents.loading.feeds.place import TrainerPlace
+from lightning_latents.loading.feeds.place import TrainerPlace, Weights
 from lightning_latents.loading.feeds.training import TrainingFeed
 from lightning_latents.loading.loader import LatentLoader
 from lightning_latents.loading.log import logger
@@ -23,6 +23,7 @@ from lightning_latents.order.steering.history import counted_from
 from lightning_latents.trainer.internals import FitLoop
 from lightning_latents.trainer.resume.account import Account
 from lightning_latents.trainer.resume.batch_size import BatchSizeKeeper
+from lightning_latents.trainer.resume.lengths import EpochLength
 from lightning_latents.trainer.resume.progress import (
     EPOCH_PLATEAU,
     EPOCH_SCHEDULERS,
@@ -60,6 +61,7 @@ class Driver:
         self._loop = loop
         self._feed = fit.feed
         self._place = fit.place
+        self._length = EpochLength(trainer, loop, fit.feed, fit.place)
         self._update_placement = fit.update_placement
         self._initial_accumulate = trainer.accumulate_grad_batches
         self._was_stopped = False
@@ -82,6 +84,7 @@ class Driver:
 
     def close(self) -> None:
         self._steps.close()
+        self._place.steer = None
 
     def state(self) -> State:
         """The data's place after the last optimizer step."""
@@ -112,8 +115,15 @@ class Driver:
         with agreement() as facts:
             self._update_placement(self._accumulation())
             self._load_data(is_checkpoint)
+            self._place.steer = self.set_weights
+            self._feed.repeat_early_calls()
             facts.update(self._feed.facts() | self._feed.place_facts())
             facts.update(stage=progress.stage, global_step=self._trainer.global_step)
+
+    def begin_epoch(self) -> None:
+        """Let the other start hooks see this epoch's length. They may yet change it."""
+        if self._feed.is_steered and not self._loop.is_forward_only:
+            self._length.measure(self._rest_of_epoch(), self._account.progress)
 
     def run_epoch(self, run_batches: Callable[[], None]) -> None:
         """Set the loader and the loop to the same batch, and run the rest of the epoch."""
@@ -128,18 +138,22 @@ class Driver:
         accumulate = self._accumulation()
         trainer.accumulate_grad_batches = accumulate
         self._update_placement(accumulate)
-        self._feed.go_to(self.state())
-        plan, _ = self._feed.remaining()
-        done = self._measure_epoch(plan)
-        self._warn_of_a_step_across_epochs(plan)
+        plan = self._rest_of_epoch()
+        done = self._length.measure(plan, self._account.progress)
+        self._length.show(is_resumed=stage != "before")
+        self._length.warn_of_what_it_breaks(plan)
 
         account = self._account.with_progress(accumulate=(self._initial_accumulate, accumulate))
+        account = account.with_progress(length=self._length.to_save)
         if stage != "used_up":
             account = replace(account, plan=plan, first_batch=done, absorbed=0, counted=self._steps.batch)
             account = account.with_progress(stage="within").with_done([EPOCH_PLATEAU])
         self._account = account
         self._batch_size.after_planning()
         try:
+            if not trainer.num_training_batches:
+                self._pass_empty_epoch()
+                return
             if stage == "before":
                 run_batches()
                 return
@@ -147,8 +161,30 @@ class Driver:
                 self._do_pending_duties(ends_now=stage == "within" and done == trainer.num_training_batches)
                 run_batches()
         finally:
-            self._place.length = None
+            self._length.end_epoch()
             self._was_stopped = self._loop.is_stopping
+
+    def set_weights(self, weights: Weights, step: int | None) -> None:
+        """Add a stage, by default from the first step of which Lightning has had no batch."""
+        self._absorb(batch_ended=False)
+        account = self._account
+        if account.plan is None:
+            edited = self._rest_of_epoch().with_weights(weights, step, taken=0, done=0)
+            self._account = replace(account, data=edited.state)
+            self._feed.go_to(edited.state)
+            return
+
+        taken = self._loop.taken
+        plan = account.plan.with_weights(weights, step, taken - account.first_batch, account.absorbed)
+        if plan is account.plan:
+            return
+        done = account.plan.batches_before(plan)
+        self._account = replace(
+            account, plan=plan, first_batch=account.first_batch + done, absorbed=account.absorbed - done
+        )
+        self._place.follow(plan)
+        if self._place.length is not None and taken < self._trainer.num_training_batches:
+            self._resize_epoch(plan)
 
     def begin_batch(self) -> None:
         self._strike_off_done_duties()
@@ -164,6 +200,8 @@ class Driver:
 
     def end_batch(self) -> None:
         self._absorb(batch_ended=True)
+        if STEP_SCHEDULERS in self._account.progress.pending:  # the state was asked for just before they stepped
+            self._account = self._account.with_done([STEP_SCHEDULERS, EPOCH_SCHEDULERS])
 
     def begin_validation_batch(self) -> None:
         # Another loader may give the ranks different numbers of batches, and then a collective would hang.
@@ -180,9 +218,43 @@ class Driver:
             return
         account = self._used_up(self._account)
         loop = self._loop
-        pending = frozenset({EPOCH_PLATEAU})
+        pending = frozenset(() if account.progress.length == 0 else [EPOCH_PLATEAU])
         progress = Progress(account.progress.epoch + 1, "before", loop.total_batches, loop.logger_step, pending)
         self._account = replace(account, progress=progress)
+
+    def _rest_of_epoch(self) -> TrainingPlan:
+        """Move the feed to the data's place, and plan from there."""
+        self._feed.go_to(self.state())
+        return self._feed.remaining()[0]
+
+    def _pass_empty_epoch(self) -> None:
+        """A skip has taken all its rows. Schedulers count the epoch, but there is nothing new to validate."""
+        if self._account.plan is not None:
+            self._end_here({EPOCH_SCHEDULERS})
+        self._loop.forget_the_last_epochs_batches()
+        if EPOCH_SCHEDULERS in self._account.progress.pending:
+            self._step_schedulers(EPOCH_SCHEDULERS)
+
+    def _resize_epoch(self, plan: TrainingPlan) -> None:
+        """Where buckets differ in size, other weights give the rest of the epoch another number of steps."""
+        account = self._account
+        loop = self._loop
+        self._length.resize(account.first_batch + len(plan), plan)
+        self._account = account.with_progress(length=self._length.to_save)
+        if loop.taken < self._trainer.num_training_batches:
+            return
+        loop.make_this_batch_the_last()
+        if loop.taken > account.first_batch + account.absorbed:
+            return  # its step is still to come, and Lightning then ends the epoch as usual
+        is_to_validate = not self._trainer.validating and loop.validation_is_due()
+        self._end_here({EPOCH_SCHEDULERS, VALIDATION} if is_to_validate else {EPOCH_SCHEDULERS})
+        if STEP_SCHEDULERS not in account.progress.pending:  # Lightning is past the point where it steps them
+            self._step_schedulers(EPOCH_SCHEDULERS)
+
+    def _end_here(self, duties: set[str]) -> None:
+        """The epoch has no further step, which was not known at the last one. So more duties follow that."""
+        account = self._used_up(self._account)
+        self._account = account.with_progress(pending=account.progress.pending | duties)
 
     def _fresh_state(self, epoch: int) -> State:
         """The start of an epoch of a run with no history. With `overfit_batches` every epoch is the first."""
@@ -223,33 +295,6 @@ class Driver:
                 return int(callback.get_accumulate_grad_batches(trainer.current_epoch))
         initial, current = progress.accumulate
         return current if given == initial else given
-
-    def _measure_epoch(self, plan: TrainingPlan) -> int:
-        """Tell Lightning the length of the epoch that ends with `plan`. Returns how many of its batches are done."""
-        trainer = self._trainer
-        stage = self._account.progress.stage
-        whole_plan = self._feed.whole_plan()
-        if stage == "used_up" or not len(plan):
-            done = length = len(whole_plan)
-        else:
-            done = max(whole_plan.steps - plan.steps, 0) * plan.layout.accumulate
-            # Regrouped rows may fill another number of batches than the rest of a whole epoch would.
-            length = done + len(plan)
-        self._place.length = length
-        has_changed = self._loop.measure_again(length)
-        if trainer.progress_bar_callback and (has_changed or stage != "before"):
-            trainer.progress_bar_callback.on_train_epoch_start(trainer, trainer.lightning_module)
-        return int(min(done, trainer.num_training_batches))
-
-    def _warn_of_a_step_across_epochs(self, plan: TrainingPlan) -> None:
-        trainer = self._trainer
-        accumulate = plan.layout.accumulate
-        if plan.layout.even_steps and trainer.num_training_batches % accumulate and not trainer.fast_dev_run:
-            warn(
-                f"limit_train_batches ends the epoch after {trainer.num_training_batches} batches, but this strategy "
-                f"steps after every {accumulate}, by a count that runs on into the next epoch. So a resume can lose "
-                f"rows. Make the limit a multiple of {accumulate}."
-            )
 
     def _absorb(self, batch_ended: bool) -> None:
         """If the optimizer has stepped, count the batches so far, and note the duties that follow."""
@@ -300,12 +345,13 @@ class Driver:
         return STEP_PLATEAU in progress.pending and self._loop.logger_step >= progress.logger_step
 
     def _do_pending_duties(self, ends_now: bool) -> None:
-        """`ends_now` if a larger global batch or a lower limit leaves nothing of the epoch."""
+        """`ends_now` if a skip, a larger global batch or a lower limit leaves nothing of the epoch."""
         loop = self._loop
         if ends_now:
-            due = {EPOCH_SCHEDULERS, VALIDATION} if loop.validation_is_due() else {EPOCH_SCHEDULERS}
-            account = self._used_up(self._account)
-            self._account = account.with_progress(pending=account.progress.pending | due)
+            # A count of batches has had its turn at this batch already, unless the batches are counted anew.
+            is_settled = self._feed.is_steered and isinstance(self._trainer.val_check_interval, int)
+            is_to_validate = not is_settled and loop.validation_is_due()
+            self._end_here({EPOCH_SCHEDULERS, VALIDATION} if is_to_validate else {EPOCH_SCHEDULERS})
         pending = self._account.progress.pending
         for duty in (STEP_SCHEDULERS, EPOCH_SCHEDULERS):
             if duty in pending:

@@ -11,6 +11,7 @@ from lightning_latents.loading.loader import LatentLoader, feed_of
 from lightning_latents.order.saving.state import State
 from lightning_latents.trainer.internals import FitLoop
 from lightning_latents.trainer.resume.driver import Driver, Fit
+from lightning_latents.trainer.resume.lengths import StepEstimate
 from lightning_latents.trainer.resume.progress import Progress, read_checkpoint, write_checkpoint
 
 
@@ -51,6 +52,9 @@ class ResumeHooks:
         self._loader = loader
         self._fit = Fit(trainer, loop, feed, feed.hand_over(self._absorbed), update_placement)
         feed.go_to(None)
+        if feed.is_steered:
+            estimate = StepEstimate(trainer, loop, feed, self._absorbed)
+            loop.correct_estimated_steps(lambda steps: estimate(steps) if self._is_only_loader(loop) else steps)
 
     def detach(self) -> None:
         """Give the place back to the loader, where the fit has left it."""
@@ -85,6 +89,10 @@ class ResumeHooks:
             self._start = _Start(data, progress, is_checkpoint=True)
         except Exception as error:
             self._damage = error  # raised where the other ranks can hear of it
+
+    def on_train_epoch_start(self, *_: Any) -> None:
+        if self._driver:
+            self._driver.begin_epoch()
 
     def on_train_batch_start(self, *_: Any) -> None:
         if self._driver:
@@ -132,6 +140,7 @@ class ResumeHooks:
         if not self._trains_on_our_loader(fit):
             self._start = _Start()
             self.detach()
+            fit.feed.repeat_early_calls()
             run()
             return
 
@@ -152,11 +161,14 @@ class ResumeHooks:
         self._start = _Start(*self._driver.checkpoint(), is_checkpoint, fit.trainer.global_step)
         self._driver = None
 
+    def _is_only_loader(self, loop: FitLoop) -> bool:
+        loaders = loop.train_loaders()
+        return len(loaders) == 1 and (loaders[0] is self._loader or loop.is_wrapped_by_strategy(self._loader))
+
     def _trains_on_our_loader(self, fit: Fit) -> bool:
-        loaders = fit.loop.train_loaders()
-        if len(loaders) == 1 and (loaders[0] is self._loader or fit.loop.is_wrapped_by_strategy(self._loader)):
+        if self._is_only_loader(fit.loop):
             return True
-        if loaders:
+        if fit.loop.train_loaders():
             warn(
                 "train_dataloader() does not return LatentDataModule's own loader alone, so the Trainer cannot resume "
                 "it exactly. Mix sources with a `train` list, and change batches with transforms."

@@ -45,6 +45,7 @@ class Progress:
     accumulate: tuple[int, int] = (1, 1)
     batch_sizes: BatchSizes | None = None  # only if they differ
     metrics: Mapping[str, float] = field(default_factory=dict)  # for a pending duty that monitors one
+    length: int | None = None  # the batches of this epoch, in a run whose epochs differ
 
 
 def write_checkpoint(checkpoint: dict[str, Any], data: State, progress: Progress) -> None:
@@ -59,6 +60,8 @@ def write_checkpoint(checkpoint: dict[str, Any], data: State, progress: Progress
     }
     if progress.batch_sizes:
         loop["batch_sizes"] = list(progress.batch_sizes)
+    if progress.length is not None:
+        loop["length"] = progress.length
     checkpoint[KEY] = {"data": dump_state(data), "loop": loop}
 
 
@@ -81,6 +84,7 @@ def read_checkpoint(checkpoint: Mapping[str, Any]) -> tuple[State, Progress] | N
             (whole("accumulate", initial), whole("accumulate", current)),
             BatchSizes(*sizes) if sizes else None,
             {str(name): float(value) for name, value in loop["metrics"].items()},
+            whole("length", loop["length"], 0) if "length" in loop else None,
         )
     except (LatentsError, KeyError, TypeError, ValueError, AttributeError) as error:
         raise LatentsError(f"The checkpoint's {KEY!r} entry is damaged ({error!r}). Resume from another.") from error
