@@ -1,7 +1,7 @@
 """`LatentLoader`: the loader for Fabric, torchrun, accelerate and plain loops."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from multiprocessing.context import BaseContext
 from typing import Any, Literal
 
@@ -24,7 +24,7 @@ from lightning_latents.loading.frameworks.live_count import LiveCount
 from lightning_latents.loading.frameworks.samplers import RankBatchSampler, RankSampler
 from lightning_latents.loading.options import Options
 
-_FEEDS_METHODS = ("state_dict", "load_state_dict", "set_epoch", "set_weights", "check_ranks", "close")
+_FEEDS_METHODS = ("state_dict", "load_state_dict", "set_epoch", "set_weights", "progress", "check_ranks", "close")
 
 
 class LatentLoader(DataLoader[Any]):
@@ -180,8 +180,8 @@ class LatentLoader(DataLoader[Any]):
 
     @property
     def batch_size(self) -> int:
-        """Rows per rank and batch, also where `global_batch_size` was given. Composer needs it."""
-        return self._feed.layout().batch_size
+        """Rows per rank in the next batch, also where `global_batch_size` was given. Composer needs it."""
+        return self._feed.batch_size
 
     @batch_size.setter
     def batch_size(self, _: int | None) -> None:
@@ -196,6 +196,18 @@ class LatentLoader(DataLoader[Any]):
     def step(self) -> int:
         """The whole steps that were handed out since the run began, over all resumes."""
         return self._feed.step
+
+    @cached_property
+    def schema(self) -> Any:
+        """Each field's `dtype` and the `shape` of a row, after the transforms. An axis in which rows differ is None.
+
+        It has the form of a batch: a dict, or with `as_tuple` a tuple. Finding it reads a few rows, and moves nothing.
+        """
+        return self._feed.schema()
+
+    def progress(self) -> dict[str, dict[str, float]]:
+        """For each source by name, the `rows`, `passes` and, where lengths are known, `tokens` of all steps so far."""
+        return self._feed.progress()
 
     def set_epoch(self, epoch: int) -> None:
         """Jump to the start of an epoch. For the current epoch this does nothing."""

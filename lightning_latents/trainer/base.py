@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from multiprocessing.context import BaseContext
 from typing import Any, ClassVar, Literal
 
@@ -215,6 +215,21 @@ class LatentData:
     def step(self) -> int:
         """The training loader's steps since the run began. Under the Trainer, those that the optimizer has taken."""
         return int(self._training_loader().step) if "train" in self._splits else 0
+
+    @cached_property
+    def schema(self) -> Any:
+        """Each field's `dtype` and the `shape` of a row, after the transforms. An axis in which rows differ is None.
+
+        It has the form of a training batch, or without `train` of the first split that is given. It can be read before
+        `setup`, and then opens the sources.
+        """
+        split = next(split for split in SPLITS if split in self._splits)
+        loaders = self._loaders.get(split) or self._placed_loaders(split)
+        return loaders[0].schema
+
+    def progress(self) -> dict[str, dict[str, float]]:
+        """For each source by name, the `rows`, `passes` and, where lengths are known, `tokens` of all steps so far."""
+        return self._training_loader().progress()
 
     def set_weights(self, weights: Mapping[str, float], *, step: int | None = None) -> None:
         """Give some sources new weights, as one more stage that checkpoints remember.

@@ -16,6 +16,8 @@ from lightning_latents.errors import warn
 from lightning_latents.loading.distributed.agreement import DataRank, agreement
 from lightning_latents.loading.distributed.ranks import find_ranks_per_node, warn_of_model_parallelism
 from lightning_latents.loading.feeds.place import Placement
+from lightning_latents.loading.feeds.progress import SourceProgress
+from lightning_latents.loading.feeds.schema import batch_schema
 from lightning_latents.loading.options import Function, Options
 from lightning_latents.loading.pipeline import Pipeline
 from lightning_latents.order.plans.plan import Plan
@@ -75,6 +77,9 @@ class Feed(ABC):
     def set_weights(self, weights: Mapping[str, float], *, step: int | None = None) -> None: ...
 
     @abstractmethod
+    def progress(self) -> SourceProgress: ...
+
+    @abstractmethod
     def state_dict(self) -> dict[str, Any]: ...
 
     @abstractmethod
@@ -89,6 +94,13 @@ class Feed(ABC):
     def keeps_own_place(self) -> bool:
         """Whether handing out a batch moves a place, which a checkpoint would have to hold."""
         return False
+
+    @property
+    def batch_size(self) -> int:
+        return self.layout().batch_size
+
+    def schema(self) -> Any:
+        return batch_schema(self.lanes, self.options, self.is_training, self.placement.device)
 
     def length(self) -> int:
         return len(self.whole_plan())

@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning_latents.errors import LatentsError
 from lightning_latents.loading.feeds.base import Feed
+from lightning_latents.loading.feeds.progress import SourceProgress
 from lightning_latents.loading.options import Function
 from lightning_latents.order.plans.evaluation import EvaluationPlan
 from lightning_latents.order.plans.plan import Plan
@@ -45,6 +46,9 @@ class EvaluationFeed(Feed):
 
     def set_weights(self, weights: Mapping[str, float], *, step: int | None = None) -> None:
         raise LatentsError("An evaluation loader gives every row once. Call set_weights on the training loader.")
+
+    def progress(self) -> SourceProgress:
+        raise LatentsError("An evaluation loader keeps no count of its rows. Call progress on the training loader.")
 
     def state_dict(self) -> dict[str, Any]:
         return {}

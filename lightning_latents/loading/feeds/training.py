@@ -13,6 +13,7 @@ from lightning_latents.errors import LatentsError
 from lightning_latents.loading.distributed.agreement import agreement
 from lightning_latents.loading.feeds.base import Feed
 from lightning_latents.loading.feeds.place import LoaderPlace, Place, Placement, TrainerPlace
+from lightning_latents.loading.feeds.progress import ProgressCounter, SourceProgress
 from lightning_latents.loading.log import logger
 from lightning_latents.loading.options import Function, Options
 from lightning_latents.loading.pipeline import Pipeline
@@ -21,6 +22,7 @@ from lightning_latents.order.plans.checks import whole_epoch
 from lightning_latents.order.plans.plan import Plan
 from lightning_latents.order.plans.stretch import Stretch
 from lightning_latents.order.plans.training import TrainingPlan
+from lightning_latents.order.recipe import Recipe
 from lightning_latents.order.saving.resume import OnDataChange, resume
 from lightning_latents.order.saving.state import State
 from lightning_latents.order.saving.stored import dump_state, load_state
@@ -41,6 +43,7 @@ class TrainingFeed(Feed):
     is_training = True
     _whole: TrainingPlan | None = None
     _has_stages = False  # known along with `_whole`
+    _counter: ProgressCounter | None = None
 
     def __init__(self, dataset: LatentDataset, options: Options, placement: Placement) -> None:
         super().__init__(dataset, options, placement)
@@ -72,6 +75,15 @@ class TrainingFeed(Feed):
     @property
     def keeps_own_place(self) -> bool:
         return self._place.is_the_loaders
+
+    @property
+    def batch_size(self) -> int:
+        layout = self.layout()
+        if len(layout.stages) < 2:
+            return layout.batch_size
+        step = self.step
+        rows = next(rows for first_step, rows in reversed(layout.stages) if first_step <= step)
+        return -(-rows // layout.batches_per_step)
 
     def length(self) -> int:
         if self.keeps_own_place and self.is_steered:
@@ -142,6 +154,17 @@ class TrainingFeed(Feed):
         for weights, step in calls:
             self._place.set_weights(weights, step, self.layout())
 
+    def progress(self) -> SourceProgress:
+        state = self._place.state(self.layout())
+        lanes = self.lanes
+        if (state.settings, state.sources) != (lanes.recipe.settings, lanes.recipe.sources):
+            # A Trainer's checkpoint may not have been resumed yet.
+            lanes = lanes.resumed(self.dataset, state)
+            state = self._resumed(state, lanes.recipe)
+        if self._counter is None or self._counter.lanes is not lanes:
+            self._counter = ProgressCounter(lanes, self.options)
+        return self._counter.count(state)
+
     def state_dict(self) -> dict[str, Any]:
         return dump_state(self._place.state_to_save(self.layout()))
 
@@ -186,11 +209,14 @@ class TrainingFeed(Feed):
 
     def plan_from(self, saved: State) -> TrainingPlan:
         """The rest of the epoch that a resume from this state would give, if it is not refused. Nothing moves."""
+        recipe = self.lanes.resumed(self.dataset, saved).recipe
+        return TrainingPlan(recipe, self._resumed(saved, recipe), self.layout())
+
+    def _resumed(self, saved: State, recipe: Recipe) -> State:
         if saved.step is None:
             saved = counted_from(saved, self._estimated_step(saved))
-        recipe = self.lanes.resumed(self.dataset, saved).recipe
         policy: OnDataChange = "restart" if self.options.on_data_change == "restart" else "continue"
-        return TrainingPlan(recipe, resume(saved, recipe, self.layout(), policy).state, self.layout())
+        return resume(saved, recipe, self.layout(), policy).state
 
     def go_to(self, state: State | None) -> None:
         """Go to a state of the run under way, or with None to its start."""

@@ -20,6 +20,8 @@ _WEIGHT_TOLERANCE = Fraction(1, 10**6)
 
 def weights_by_place(recipe: Recipe, weights: Mapping[str, float]) -> dict[int, Fraction]:
     """The argument of `set_weights`, checked, with each source's place for its name."""
+    if not isinstance(weights, Mapping):
+        raise LatentsError(f"set_weights needs a mapping from names of sources to weights, not {weights!r}.")
     if recipe.sources[0].weight is None:
         raise LatentsError("set_weights changes a mixture's weights, but the sources have none. Give each a weight.")
     names = [source.name for source in recipe.sources]
