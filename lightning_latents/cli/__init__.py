@@ -20,7 +20,8 @@ _TOOLS = {
     "verify": "Check sizes, checksums and non-finite values, and list the bad rows.",
     "stats": "Compute the per-channel mean and standard deviation.",
     "pack": "Write any readable source as our format or as LitData.",
-    "trace": "Show where a checkpoint stands, and the rows of any batch.",
+    "trace": "Show where a checkpoint stands, the rows of any step, and the steps of any row.",
+    "plan": "Show a run's steps, and each source's share and passes, before any training.",
 }
 
 

@@ -82,20 +82,29 @@ def test_a_batch_is_that_of_the_loader_on_that_rank(run, trace, monkeypatch):
     ]
 
 
-def test_a_change_is_listed_and_earlier_batches_are_not_guessed(run, trace):
+def test_a_change_is_listed_and_bars_only_the_steps_to_come(run, trace):
     write_config(train=["a"])
     assert "Changed: source 'b' (9 rows) is gone.\nA resume would be refused" in trace(run[1][5])
+    assert trace(run[1][5], "--step", 6, "--json")["batches"] == []
+    assert ids_in(trace(run[1][5], "--step", 5, "--json")) == run[0][5]
     write_config(train=["a"], on_data_change="continue")
     assert len(ids_in(trace(run[1][5], "--step", 6, "--json"))) == 8
-    assert "earlier batches followed another order" in trace(run[1][5], "--batch", 1, status=2)
 
 
 def test_a_step_is_not_guessed_where_global_step_counts_something_else(run, trace):
     checkpoint = torch.load(run[1][5])
     torch.save(checkpoint | {"global_step": 12}, "two_optimizers.ckpt")
     assert "--step cannot be placed" in trace("two_optimizers.ckpt", "--step", 14, status=2)
+
+
+def test_a_step_of_another_size_is_shown_whole_unless_its_ranks_are_given(run, trace):
+    steps, paths = run
     write_config(global_batch_size=4)
-    assert "--step cannot be placed" in trace(run[1][5], "--step", 1, status=2)
+    report = trace(paths[5], "--step", 1, "--json")
+    assert ids_in(report) == steps[1] and [batch["rank"] for batch in report["batches"]] == [None]
+    assert "Give --world-size and --accumulate as they were" in trace(paths[5], "--step", 1, "--rank", 0, status=2)
+    report = trace(paths[5], "--step", 1, "--world-size", 2, "--json")
+    assert ids_in(report) == steps[1] and [len(batch["rows"]) for batch in report["batches"]] == [2] * 4
 
 
 def test_a_scheduled_accumulation_is_known_for_the_checkpoints_epoch_alone(run, trace, tmp_path):
@@ -111,7 +120,7 @@ def test_a_plain_loops_checkpoint_is_found_and_objects_need_permission(run, trac
     torch.save({"parts": {"loader": state}, "arguments": Namespace()}, "plain.pt")
     assert "pass --allow-pickle" in trace("plain.pt", status=2)
     assert trace("plain.pt", "--allow-pickle").startswith("Epoch 1: 16 of 36 rows done.")
-    assert "Use --epoch and --batch" in trace("plain.pt", "--allow-pickle", "--step", 1, status=2)
+    assert ids_in(trace("plain.pt", "--allow-pickle", "--step", 1, "--json")) == run[0][1]
 
 
 def test_bad_input_is_named(run, trace):

@@ -1,187 +1,133 @@
-"""`trace`: where a checkpoint stands, and the rows of any batch, without training."""
+"""`trace`: where a checkpoint stands, the rows of any step, and the steps of any row, without training."""
 
 import argparse
 import json
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from lightning_latents.cli.output import show
-from lightning_latents.cli.trace.inputs import TracedRun, read_run
+from lightning_latents.cli.runs.config import RunConfig, add_run_arguments
+from lightning_latents.cli.trace.checkpoints import FRESH_RUN, Saved, read_saved
+from lightning_latents.cli.trace.flags import asks_for_the_past, check_flags, chosen_steps, source_name, step_of_batch
+from lightning_latents.cli.trace.steps import Entry, Steps
+from lightning_latents.cli.trace.text import gap_line, report_lines
+from lightning_latents.cli.trace.timeline import Gap, Timeline
 from lightning_latents.errors import LatentsError
-from lightning_latents.order.plans.checks import whole_epoch
-from lightning_latents.order.plans.training import TrainingPlan
-from lightning_latents.order.quotas import at_epoch, first_state
-from lightning_latents.order.saving.resume import resume
-from lightning_latents.order.saving.state import State
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_arguments(parser)
     add = parser.add_argument
-    add("config", metavar="CONFIG", help="a LightningCLI config, or a YAML file with LatentDataModule's arguments")
     add("checkpoint", metavar="CHECKPOINT", nargs="?", help="a file or a sharded folder; without it, a fresh run")
     add("--epoch", type=int, help="the epoch of --batch; by default the checkpoint's")
     which = parser.add_mutually_exclusive_group().add_argument
     which("--batch", type=int, help="show the batch with this batch_idx; by default the next one")
     which("--step", type=int, help="show all batches of the optimizer step with this global_step")
-    add("--world-size", type=int, help="data-parallel ranks; by default trainer.devices x trainer.num_nodes")
-    add("--accumulate", type=int, help="batches per step; by default trainer.accumulate_grad_batches")
+    add("--count", type=int, help="take so many steps, from --step on")
     add("--rank", type=int, help="show this rank alone")
+    add("--row", type=int, help="list the steps that had this stored row: those before the checkpoint, or of --step")
+    add("--source", help="the name or the number of the source of --row; by default all are searched")
+    add("--earlier-config", action="append", metavar="CONFIG", help="a config that the run had before; may be repeated")
     add("--allow-pickle", action="store_true", help="open a checkpoint that holds objects, which can run any code")
-    add("--allow-import", action="store_true", help="build the datasets that the config names, which runs their code")
-    add("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> int:
-    report = _Trace(read_run(args)).report(args)
+    """The status is 1 if the rows of only some of the steps can be told."""
+    check_flags(args)
+    configs = [RunConfig(path, args.allow_import) for path in (args.config, *(args.earlier_config or ()))]
+    saved = read_saved(args.checkpoint, args.allow_pickle) if args.checkpoint else FRESH_RUN
+    timeline = Timeline(configs, saved, args.world_size, args.accumulate)
+    if args.rank is not None and not 0 <= args.rank < timeline.layout.world_size:
+        raise LatentsError(f"There is no rank {args.rank} among {timeline.layout.world_size}. Give --world-size.")
+
+    answer = _batches(timeline, saved, args) if args.row is None else _steps_of_row(timeline, saved, args)
+    report = _standing(timeline, saved) | answer
     if args.json:
         print(json.dumps(report, indent=2))
     else:
-        show(_report_lines(report))
-    return 0
+        show(report_lines(report))
+    return 1 if report["unknown"] else 0
 
 
-class _Trace:
-    """A run as it would resume from its checkpoint, and the batches that it has on either side of that place."""
+def _standing(timeline: Timeline, saved: Saved) -> dict[str, Any]:
+    state = timeline.state
+    layout = timeline.layout
+    batch_size = -(-state.known_pace.batch_size_at(timeline.step) // layout.batches_per_step)
+    sources = []
+    for key, source in zip(state.keys, state.sources, strict=True):
+        lanes = [lane for lane in state.lanes if lane.source == key]
+        passes = sum(lane.count for lane in lanes) / max(sum(lane.rows for lane in lanes), 1)
+        sources.append({"name": source.name, "rows": source.rows, "rows_served": round(passes * source.rows)})
+    return {
+        "epoch": state.epoch,
+        "position": state.position,
+        "epoch_size": timeline.lanes.recipe.epoch_size,
+        "unit": "rows" if state.settings.pack is None else "packs",
+        "step": timeline.step,
+        "global_step": saved.global_step,
+        "next_batch": timeline.next_batch,
+        "batches_per_epoch": timeline.rest_of_epoch.epoch_length,
+        "layout": {"world_size": layout.world_size, "batch_size": batch_size, "accumulate": layout.accumulate},
+        "sources": sources,
+        "changes": timeline.changes,
+        "refused": timeline.is_refused,
+    }
 
-    def __init__(self, given: TracedRun) -> None:
-        self._run = given
-        self._recipe = given.lanes.recipe
-        self._layout = given.layout
-        self._whole = whole_epoch(self._recipe, self._layout)
-        self._state = self._whole.state
-        self._changes: list[str] = []
-        if given.saved:
-            mode = "continue" if given.on_data_change == "error" else given.on_data_change
-            resumed = resume(given.saved, self._recipe, self._layout, mode)
-            self._state = resumed.state
-            self._changes = list(resumed.changes)
-        # As the Trainer numbers them after a resume on this layout.
-        steps_left = TrainingPlan(self._recipe, self._state, self._layout).steps
-        self._steps_done = max(self._whole.steps - steps_left, 0)
 
-    def report(self, args: argparse.Namespace) -> dict[str, Any]:
-        state = self._state
-        layout = self._layout
-        if args.rank is not None and not 0 <= args.rank < layout.world_size:
-            raise LatentsError(f"There is no rank {args.rank} among {layout.world_size}. Give --world-size.")
-        is_refused = bool(self._changes) and self._run.on_data_change == "error"
-        epoch, batches = self._chosen_batch(args) if args.step is None else self._chosen_step(args)
-        return {
-            "epoch": state.epoch,
-            "position": state.position,
-            "epoch_size": self._recipe.epoch_size,
-            "global_step": self._run.global_step,
-            "next_batch": self._steps_done * layout.accumulate,
-            "batches_per_epoch": len(self._whole),
-            "layout": {name: getattr(layout, name) for name in ("world_size", "batch_size", "accumulate")},
-            "sources": [
-                {"name": source.name, "rows": source.rows, "rows_served": _served(state, key)}
-                for key, source in zip(state.keys, state.sources, strict=True)
-            ],
-            "changes": self._changes,
-            "refused": is_refused,
-            "batches": [] if is_refused else self._batches(epoch, batches, args.rank),
-        }
+def _batches(timeline: Timeline, saved: Saved, args: argparse.Namespace) -> dict[str, Any]:
+    """The batches that the flags name. By default it is the one that comes next."""
+    if timeline.is_refused and not asks_for_the_past(timeline, args):
+        return {"batches": [], "unknown": []}
 
-    def _chosen_batch(self, args: argparse.Namespace) -> tuple[int, range]:
-        """The epoch and the batch that --epoch and --batch name. By default it is the batch that comes next."""
-        epoch = self._state.epoch if args.epoch is None else args.epoch
-        if args.batch is not None:
-            batch = args.batch
-        elif epoch == self._state.epoch:
-            batch = self._steps_done * self._layout.accumulate
+    batch = None
+    if args.step is not None:
+        steps = chosen_steps(timeline, saved, args)
+    elif args.epoch is None and args.batch is None:
+        steps = range(timeline.step, timeline.step + 1)
+    else:
+        step, batch = step_of_batch(timeline, args.epoch, args.batch)
+        steps = range(step, step + 1)
+    batches, unknown = _sorted_out(Steps(timeline, args.world_size is not None).batches(steps, args.rank))
+    if not batches:
+        raise LatentsError(*map(gap_line, unknown))
+
+    whole_steps = [entry["step"] for entry in batches if entry["rank"] is None]
+    if whole_steps and (args.step is None or args.rank is not None):
+        raise LatentsError(
+            f"Step {whole_steps[0]:,} had other batches than this config gives, and a checkpoint does not record the "
+            f"cluster. Give --world-size and --accumulate as they were, or ask for all of it: --step {whole_steps[0]}."
+        )
+    if args.step is None:
+        batch = batches[0]["batch"] if batch is None else batch
+        batches = [entry for entry in batches if entry["batch"] == batch]
+        if not batches:
+            raise LatentsError(f"The epoch ends before batch {batch}, within step {steps[0]:,}.")
+    return {"batches": batches, "unknown": unknown}
+
+
+def _steps_of_row(timeline: Timeline, saved: Saved, args: argparse.Namespace) -> dict[str, Any]:
+    steps = range(timeline.step) if args.step is None else chosen_steps(timeline, saved, args)
+    source = None if args.source is None else source_name(timeline, args.source)
+    found, unknown = _sorted_out(Steps(timeline, args.world_size is not None).with_row(steps, source, args.row))
+    return {
+        "row": args.row,
+        "searched": {"first_step": steps.start, "last_step": steps.stop - 1},
+        "steps": sorted(found, key=lambda entry: entry["step"]),
+        "unknown": unknown,
+    }
+
+
+def _sorted_out(answers: Iterable[Entry | Gap]) -> tuple[list[Entry], list[Entry]]:
+    """The entries, and the gaps. Those that have one reason and touch are merged."""
+    entries = []
+    gaps: list[Entry] = []
+    for answer in answers:
+        if not isinstance(answer, Gap):
+            entries.append(answer)
+            continue
+        last = next((gap for gap in reversed(gaps) if gap["reason"] == answer.reason), None)
+        if last and last["last_step"] >= answer.steps.start - 1:
+            last["last_step"] = answer.steps[-1]
         else:
-            batch = 0
-        return epoch, range(batch, batch + 1)
-
-    def _chosen_step(self, args: argparse.Namespace) -> tuple[int, range]:
-        """The epoch and the batches of --step."""
-        now = self._run.global_step
-        had_equal_epochs = now == self._state.epoch * self._whole.steps + self._steps_done
-        is_counted = self._run.counts_steps and args.epoch is None
-        if now is None or not is_counted or (args.step < now and not had_equal_epochs):
-            raise LatentsError(
-                "--step cannot be placed in this run. It needs a Trainer's checkpoint, one optimizer, epochs of one "
-                "length, no limit_train_batches and no --epoch. Use --epoch and --batch."
-            )
-        epochs_on, step = divmod(self._steps_done + args.step - now, self._whole.steps)
-        first = step * self._layout.accumulate
-        stop = min(first + self._layout.accumulate, len(self._whole))
-        return self._state.epoch + epochs_on, range(first, stop)
-
-    def _batches(self, epoch: int, numbers: range, only_rank: int | None) -> list[dict[str, Any]]:
-        state, skipped = self._state_for(epoch, numbers.start)
-        ranks = range(self._layout.world_size) if only_rank is None else [only_rank]
-        found = []
-        for rank in ranks:
-            plan = TrainingPlan(self._recipe, state, replace(self._layout, rank=rank))
-            end = skipped + len(plan)
-            if not skipped <= numbers.start < end:
-                raise LatentsError(f"Epoch {epoch} has batches 0 to {end - 1}, not {numbers.start}.")
-            for number in range(numbers.start, min(numbers.stop, end)):
-                rows = self._rows(plan, number - skipped)
-                found.append({"epoch": epoch, "batch": number, "rank": rank, "rows": rows})
-        return found
-
-    def _rows(self, plan: TrainingPlan, batch: int) -> list[dict[str, Any]]:
-        draws = plan.draw(np.array([batch]))
-        sources, rows = self._run.lanes.stored_rows(draws.lanes, draws.indices)
-        seeds = plan.row_seeds(draws.lanes, draws.items, rows)
-        return list(map(self._row, sources.tolist(), rows.tolist(), seeds.tolist(), draws.valid.tolist()))
-
-    def _row(self, source: int, row: int, seed: int, valid: bool) -> dict[str, Any]:
-        opened = self._run.lanes.readers[source].source
-        return {"source": opened.name, "row": row, "file": opened.table.file_of(row), "seed": seed, "valid": valid}
-
-    def _state_for(self, epoch: int, batch: int) -> tuple[State, int]:
-        """A state at or before this batch, and the batches of its epoch that lie before that state."""
-        state = self._state
-        recipe = self._recipe
-        layout = self._layout
-        done = self._steps_done * layout.accumulate
-        if epoch < 0:
-            raise LatentsError("That is before the start of the run.")
-        if epoch != state.epoch and self._run.is_scheduled:
-            raise LatentsError(f"This run changes its accumulation. Give --accumulate for epoch {epoch}.")
-        if epoch > state.epoch:
-            return at_epoch(state, epoch), 0
-        if epoch == state.epoch and batch >= done:
-            return state, done
-        fresh = first_state(recipe, layout, state.keys)
-        lanes_if_unchanged = at_epoch(fresh, state.epoch).lanes
-        lanes_at_epoch_start = tuple(replace(lane, count=lane.start) for lane in state.lanes)
-        if self._changes or lanes_if_unchanged != lanes_at_epoch_start:
-            raise LatentsError(
-                "The data or its settings changed during this run, so earlier batches followed another order. "
-                "Trace them with the config and a checkpoint from before the change."
-            )
-        return at_epoch(fresh, epoch), 0
-
-
-def _served(state: State, key: int) -> int:
-    return sum(lane.count for lane in state.lanes if lane.source == key)
-
-
-def _report_lines(report: dict[str, Any]) -> Iterator[str]:
-    step = "" if report["global_step"] is None else f", at global step {report['global_step']:,}"
-    yield f"Epoch {report['epoch']}: {report['position']:,} of {report['epoch_size']:,} rows done{step}."
-    layout = "{world_size} rank(s) x {batch_size} rows x {accumulate} accumulated".format(**report["layout"])
-    yield f"On {layout}, batch {report['next_batch']} of {report['batches_per_epoch']} comes next."
-    for source in report["sources"]:
-        if source["rows"]:
-            passes = source["rows_served"] / source["rows"]
-            yield f"Source {source['name']!r}: {source['rows']:,} rows, {passes:.2f} passes."
-    for change in report["changes"]:
-        yield f"Changed: {change}."
-    if report["refused"]:
-        yield "A resume would be refused. Restore the data, or set on_data_change."
-
-    for batch in report["batches"]:
-        yield ""
-        yield "Epoch {epoch}, batch {batch}, rank {rank}:".format(**batch)
-        for row in batch["rows"]:
-            repeat = "" if row["valid"] else " (a repeat, to keep the ranks in step)"
-            yield f"  row {row['row']} of {row['source']!r} in {row['file']!r}{repeat}"
+            gaps.append({"first_step": answer.steps[0], "last_step": answer.steps[-1], "reason": answer.reason})
+    return entries, gaps

@@ -1,7 +1,6 @@
 """The feed of a training loader."""
 
 import logging
-import math
 import operator
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
@@ -20,14 +19,13 @@ from lightning_latents.loading.pipeline import Pipeline
 from lightning_latents.order.cursor import Cursor
 from lightning_latents.order.plans.checks import whole_epoch
 from lightning_latents.order.plans.plan import Plan
-from lightning_latents.order.plans.stretch import Stretch
 from lightning_latents.order.plans.training import TrainingPlan
 from lightning_latents.order.recipe import Recipe
 from lightning_latents.order.saving.resume import OnDataChange, resume
 from lightning_latents.order.saving.state import State
 from lightning_latents.order.saving.stored import dump_state, load_state
 from lightning_latents.order.steering.edits import weights_by_place
-from lightning_latents.order.steering.history import counted_from
+from lightning_latents.order.steering.history import counted_from, estimated_step
 from lightning_latents.order.steering.stages import is_steered, unsteered
 
 _MOST_LISTED_BUCKETS = 8
@@ -120,9 +118,7 @@ class TrainingFeed(Feed):
         return self._estimated_step(self._place.cursor.state(layout)) if step is None else step
 
     def _estimated_step(self, state: State) -> int:
-        """Version 1 did not count steps. This is right if the global batch size has never changed."""
-        first = self.whole_plan().state
-        return state.epoch * Stretch(first).steps + math.ceil(state.position / self.layout().global_batch_size)
+        return estimated_step(state, self.whole_plan().state)
 
     def _check_step(self, loops_step: int) -> None:
         layout = self.layout()

@@ -1,7 +1,9 @@
 """The rest of a training epoch, from a state, for one rank."""
 
+import copy
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -116,6 +118,12 @@ class TrainingPlan(Plan):
 
     def following(self) -> "TrainingPlan":
         return TrainingPlan(self.recipe, self.leave(len(self), self.state.epoch + 1), self.layout)
+
+    def for_rank(self, rank: int) -> "TrainingPlan":
+        """The plan of another rank, without the cost of making it anew."""
+        plan = copy.copy(self)
+        plan.layout = replace(self.layout, rank=rank)
+        return plan
 
     def factory(self) -> Callable[[Recipe], Plan]:
         return partial(TrainingPlan, state=self.state, layout=self.layout)

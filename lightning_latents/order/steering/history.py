@@ -6,6 +6,7 @@ batch size begins a new one, and so does a jump between epochs. A run that nobod
 
 from dataclasses import replace
 
+from lightning_latents.order.plans.stretch import Stretch
 from lightning_latents.order.quotas import restarted
 from lightning_latents.order.saving.state import Cut, Era, State
 
@@ -39,6 +40,12 @@ def counted_from(state: State, step: int) -> State:
     state = replace(state, step=step, history=())
     is_start = not (step or state.epoch or state.position)
     return state if is_start else replace(state, history=(Era(state),))
+
+
+def estimated_step(state: State, first: State) -> int:
+    """Version 1 did not count steps. This is right if the global batch size has always been that of a `first` state."""
+    stretch = Stretch(first)
+    return state.epoch * stretch.steps + -(-state.position // stretch.batch_size)
 
 
 def after_cut(state: State, steps: int) -> State:

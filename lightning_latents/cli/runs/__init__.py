@@ -1,0 +1,1 @@
+"""A training run as its config describes it, for `trace` and `plan`."""
