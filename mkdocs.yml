@@ -23,6 +23,7 @@ nav:
       - packing.md
       - recipes.md
       - writing.md
+      - precompute-a-corpus.md
       - remote.md
   - Reference:
       - loader.md

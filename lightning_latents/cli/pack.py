@@ -17,29 +17,47 @@ from lightning_latents.cli.pieces import object_bytes
 from lightning_latents.cli.progress import progress
 from lightning_latents.cli.sources import add_source_arguments, only_source, sources_from
 from lightning_latents.config import Field
+from lightning_latents.config.secrets import is_url
 from lightning_latents.config.values import plain
 from lightning_latents.dataset.batch.chunk import Chunk
+from lightning_latents.dataset.digests import digest_texts
 from lightning_latents.dataset.fields.declared import Fields, map_options, options_of, stored_names
 from lightning_latents.dataset.fields.field import ValueType
 from lightning_latents.dataset.fields.reader import SourceReader
 from lightning_latents.dataset.fields.schema import settle_outputs
 from lightning_latents.dataset.select.pieces import Pieces
 from lightning_latents.dataset.source import OpenSource, open_source
-from lightning_latents.dataset.views import View
+from lightning_latents.dataset.views import View, identity
 from lightning_latents.errors import BadRow, LatentsError, examples
 from lightning_latents.formats.base import StoredField
-from lightning_latents.writing.columns import JsonRows
+from lightning_latents.formats.latents.array_lists import ArrayLists
+from lightning_latents.order.selection import Run
+from lightning_latents.storage.remote.urls import split_url
+from lightning_latents.writing.columns import JsonRows, ListRows
 from lightning_latents.writing.litdata import LitDataWriter
+from lightning_latents.writing.records import Progress
 from lightning_latents.writing.shards import DEFAULT_SHARD_SIZE
 from lightning_latents.writing.writer import LatentWriter
 
 _SAMPLED_OBJECTS = 64
 
 
+class _ResumingWriter(LatentWriter):
+    """Goes on after the shards that a run stored from the very same source, and otherwise starts afresh."""
+
+    def __init__(self, path: str, source: OpenSource, **options: Any) -> None:
+        super().__init__(path, **options)
+        files = identity(source.table, stored_names(source.fields))
+        self._source = digest_texts([files, source.selection_digest, ascii(source.fields)])
+
+    def _begin(self) -> Progress:
+        return self._folder.begin(None, Progress.before_first_gap, self._source)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
     add = parser.add_argument
-    add("output", metavar="OUTPUT", help="the folder to write")
+    add("output", metavar="OUTPUT", help="the folder or URL to write")
     add("--to", choices=["latents", "litdata"], default="latents", help="the format to write (default: %(default)s)")
     add("--shard-size", default=DEFAULT_SHARD_SIZE, metavar="SIZE", help="the data in a shard (default: %(default)s)")
     add("--provenance", metavar="JSON", help='added to that of the source, such as \'{"encoder": "sd-vae-ft-ema"}\'')
@@ -61,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
     outputs = settle_outputs([reader])
 
     try:
-        with _writer(args, {**(source.table.provenance or {}), **provenance}, notes) as writer:
+        with _writer(args, reader.source, {**(source.table.provenance or {}), **provenance}, notes) as writer:
             _copy_rows(reader, outputs, writer)
     except LatentsError as error:
         # The writer's advice names its own arguments.
@@ -72,24 +90,29 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _writer(args: argparse.Namespace, provenance: Mapping[str, Any], notes: list[str]) -> LatentWriter | LitDataWriter:
+def _writer(
+    args: argparse.Namespace, source: OpenSource, provenance: Mapping[str, Any], notes: list[str]
+) -> LatentWriter | LitDataWriter:
     options = {"shard_size": args.shard_size, "allow_nonfinite": args.allow_nonfinite, "overwrite": args.overwrite}
     if args.to == "litdata":
         return LitDataWriter(args.output, note=notes.append, **options)
-    return LatentWriter(args.output, provenance=provenance, **options)
+    if is_url(args.output):
+        options["storage_options"] = source.config.storage_options
+    return _ResumingWriter(args.output, source, provenance=provenance, **options)
 
 
 def _copy_rows(reader: SourceReader, outputs: Mapping[str, ValueType], writer: LatentWriter | LitDataWriter) -> None:
     source = reader.source
-    json_fields = [name for name in outputs if _holds_objects(reader, name)]
-    pieces = Pieces(source.selection)
-    with progress("Packing", source.selection.count) as advance:
+    kinds = {name: _rows_class(reader, name) for name in outputs if reader.types[name].kind == "object"}
+    left = Run(source.selection, writer.rows, source.selection.count)
+    pieces = Pieces(left)
+    with progress("Packing", left.count) as advance:
         for rows in pieces:
             chunk = Chunk([reader], outputs, np.zeros_like(rows), rows, None)
             batch = chunk.batch(0, len(rows), pad_longest=False)
             pieces.saw(sum(map(_size, batch.values())))
             try:
-                writer.write(batch | {name: JsonRows(batch[name]) for name in json_fields})
+                writer.write(batch | {name: kind(batch[name]) for name, kind in kinds.items()})
             except BadRow as bad:
                 # The user knows a row by its number in the source, and not in the output.
                 (row,) = source.selection.rows(np.array([bad.row])).tolist()
@@ -126,6 +149,12 @@ def _left_out(source: OpenSource) -> list[str]:
 def _refuse_own_folder(source: OpenSource, output: str) -> None:
     target = Path(output).expanduser()
     root = Path(source.table.label)
+    if is_url(output):
+        files = [file.label for files in source.table.file_sets() for file in files.files]
+        folder = "{}/{}".format(*split_url(output)).rstrip("/")
+        if folder.startswith(f"{source.table.label}/") or folder in map(os.path.dirname, files):
+            raise LatentsError(f"{output} lies in the source's folder, which is never changed. Choose one beside it.")
+        return
     if root.is_dir() and root.resolve() in target.resolve().parents:
         raise LatentsError(f"{output} lies inside the source's folder, which is never changed. Choose one beside it.")
     if target.is_dir() and any(map(target.samefile, _folders_of(source))):
@@ -172,7 +201,7 @@ def _with_storable_objects(source: OpenSource, notes: list[str]) -> SourceReader
     reader = SourceReader(source)
     table = View(source.table)
     for name in reader.types:
-        if not _holds_objects(reader, name):
+        if reader.types[name].kind != "object" or _rows_class(reader, name) is ListRows:
             continue
         (sample,) = reader.variants(name, reader.sample[:_SAMPLED_OBJECTS])
         unfit = [value for value in cast(Any, sample) if not _is_json(value)]
@@ -182,8 +211,10 @@ def _with_storable_objects(source: OpenSource, notes: list[str]) -> SourceReader
     return SourceReader(replace(source, table=table))
 
 
-def _holds_objects(reader: SourceReader, name: str) -> bool:
-    return reader.types[name].kind == "object"
+def _rows_class(reader: SourceReader, name: str) -> type[list[Any]]:
+    """How a field of objects is given to the writer."""
+    stored = reader.source.table.fields[reader.stored_names(name)[0]]
+    return ListRows if isinstance(stored.decode, ArrayLists) else JsonRows
 
 
 def _is_json(value: object) -> bool:

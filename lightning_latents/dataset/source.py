@@ -15,7 +15,7 @@ from lightning_latents.config.source import end_token
 from lightning_latents.dataset.fields.declared import Fields, settle_fields
 from lightning_latents.dataset.fields.flatten import flatten
 from lightning_latents.dataset.fields.settings.classes import find_classes
-from lightning_latents.dataset.join.joined import join_tables
+from lightning_latents.dataset.join.joined import join_tables, skipped_by_joins
 from lightning_latents.dataset.own import DatasetTable
 from lightning_latents.dataset.provenance import check_provenance
 from lightning_latents.dataset.select.expression import Expression
@@ -101,7 +101,7 @@ def open_source(source: Source) -> OpenSource:
         table, fields = flatten(table, fields, where.names if where else [])
         parts = table.parts
 
-    kept = select_rows(source, table, where)
+    kept = select_rows(source, table, where, skipped_by_joins(joins, parts))
     for joined in joins:
         joined.check_rows(rows // parts for rows in in_pieces(kept.selection))
     selection = subsampled(kept.selection, source.subsample)

@@ -147,6 +147,7 @@ class Table(ABC):
     has_blocks = False  # its rows are the blocks that `block_size` asks for
     index_columns: Sequence[str] = ()  # the fields that hold a pandas index
     missing_word = "absent"  # what messages call a value that `Cells.missing` marks
+    skipped_inputs: Ints = np.empty(0, np.int64)  # the places, in its writer's input, that got no row; ascending
 
     @abstractmethod
     def locate(self, rows: Ints, names: Sequence[str]) -> dict[str, Cells]:

@@ -63,7 +63,7 @@ REOPENERS = ("samples.folder:reopen",)
 
 # The keys are the values of `Source(format=)` and of `Table.format`. Finders are asked in this order.
 FORMATS: dict[str, FileFormat | PathFormat] = {
-    "latents": PathFormat("latents.table:open_manifest", "latents.finder:find", "latents.finder:refuse_parent"),
+    "latents": PathFormat("latents.opener:open_manifest", "latents.finder:find", "latents.finder:refuse_parent"),
     "mds": PathFormat("mds:open_mds", "indexed:indexed_format", "indexed:refuse_parent"),
     "litdata": PathFormat("litdata:open_litdata", "indexed:indexed_format", "indexed:refuse_parent"),
     "npy": ArrayFormat(

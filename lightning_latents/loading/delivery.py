@@ -14,14 +14,24 @@ from lightning_latents.loading.options import Options
 from lightning_latents.loading.user_code.callables import BatchFunctions, seed_all_generators
 from lightning_latents.loading.user_code.finisher import Finished
 from lightning_latents.loading.user_code.items import skipper
+from lightning_latents.loading.user_code.rows import Skip
+
+OnSkips = Callable[[Sequence[Skip]], None]
 
 
 class Delivery:
     """Hands out the batches of one run of the pipeline, and counts the rows that were skipped in it."""
 
     def __init__(
-        self, lanes: Lanes, options: Options, training: bool, device: torch.device | None, epoch_items: int
+        self,
+        lanes: Lanes,
+        options: Options,
+        training: bool,
+        device: torch.device | None,
+        epoch_items: int,
+        on_skips: OnSkips | None,
     ) -> None:
+        self._on_skips = on_skips
         self.pins = options.pin_memory and torch.cuda.is_available()
         self._options = options
         self._training = training
@@ -41,7 +51,8 @@ class Delivery:
         batch = finished.batch
         seeds = finished.seeds
         if finished.skipped:
-            self._count_skips(finished.skipped)
+            handle = self._on_skips or self._count_skips
+            handle(finished.skipped)
         if self.pins:
             batch = _map_tensors(batch, _pin)
         if self._device is not None:
@@ -86,12 +97,12 @@ class Delivery:
     def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self._device, non_blocking=self.pins)
 
-    def _count_skips(self, skipped: Sequence[str]) -> None:
+    def _count_skips(self, skipped: Sequence[Skip]) -> None:
         max_skipped = self._options.max_skipped
         if not max_skipped:
             raise LatentsError(
-                f"{self._skipper} skipped {skipped[0]}, but no row may be skipped with max_skipped=0 or under "
-                "PrecomputeLatents. Leave such rows out with where= or exclude=."
+                f"{self._skipper} skipped {skipped[0]}, but no row may be skipped with max_skipped=0. "
+                "Leave such rows out with where= or exclude=."
             )
         if not self._skipped:
             is_replaced = self._training and self._options.pack is None

@@ -9,7 +9,7 @@ import torch
 
 from lightning_latents.dataset.batch.tensors import Allocate
 from lightning_latents.dataset.lanes import Lanes
-from lightning_latents.loading.delivery import Delivery
+from lightning_latents.loading.delivery import Delivery, OnSkips
 from lightning_latents.loading.locating import Located, Locator
 from lightning_latents.loading.memory import PinnedMemory, Recycler, needs_recycler, raise_malloc_threshold
 from lightning_latents.loading.options import Function, Options
@@ -62,10 +62,14 @@ class Pipeline:
         ranks_per_node: int,
         epoch_rows: int,
         worker_init_fn: Function | None,
+        on_skips: OnSkips | None = None,
     ) -> Generator[Any, None, None]:
-        """Yield these batches of the plan. This rank reads about `epoch_rows` rows or packs in a whole epoch."""
+        """Yield these batches of the plan. This rank reads about `epoch_rows` rows or packs in a whole epoch.
+
+        `on_skips` is told of a batch's skipped rows just before that comes, and takes the place of `max_skipped`.
+        """
         prefetcher = ShardPrefetcher(self._cached_shards, plan, batches, ranks_per_node)
-        deliver = Delivery(self._lanes, self._options, self._training, device, epoch_rows)
+        deliver = Delivery(self._lanes, self._options, self._training, device, epoch_rows, on_skips)
         pinned = PinnedMemory(device) if deliver.pins else None
         if self._options.num_workers:
             finished = self._in_workers(plan, batches, prefetcher, pinned, worker_init_fn)

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from lightning_latents.errors import LatentsError
+from lightning_latents.errors import LatentsError, SkipRow
 
 Wrapper = Callable[[Callable[[], None]], None]  # gets the original function, and calls it
 
@@ -269,6 +269,33 @@ class LoaderSwap:
 
     def undo(self) -> None:
         self._loop._data_source = self._source
+
+
+class PredictStep:
+    """Until `undo`, a `SkipRow` that `predict_step` raises becomes its result, and does not end the loop."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._step = trainer.strategy.predict_step
+        self._arguments: tuple[Any, ...] = ()  # those after the batch, such as its index
+        trainer.strategy.predict_step = self
+
+    def __call__(self, batch: Any, *arguments: Any) -> Any:
+        self._arguments = arguments
+        try:
+            return self._step(batch, *arguments)
+        except SkipRow as skip:
+            return skip.with_traceback(None)
+
+    def run(self, batch: Any) -> Any:
+        """Predict one more batch, as the loop would have done it in the place of its last one."""
+        trainer = self._trainer
+        batch = trainer.precision_plugin.convert_input(batch)
+        batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
+        return self(trainer.strategy.batch_to_device(batch, dataloader_idx=0), *self._arguments)
+
+    def undo(self) -> None:
+        vars(self._trainer.strategy).pop("predict_step", None)
 
 
 class AbsentLoader:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,14 @@ from lightning_latents.config.values import is_list, plain
 from lightning_latents.dataset.batch.tensors import raw_bytes
 from lightning_latents.dataset.fields.schema import METADATA_FIELDS
 from lightning_latents.errors import BadRow, LatentsError, examples
+from lightning_latents.formats.latents.array_lists import encode_list
 from lightning_latents.formats.latents.manifest import SAFETENSORS_DTYPES, Fields, FieldSpec, is_reserved
 from lightning_latents.writing.finite import nonfinite_rows
+
+_SEVERAL_TOO_LATE = (
+    "holds arrays of different shapes, but in the first batch each row's arrays had one shape, so they were stacked. "
+    "Give each row as torch.nested.as_nested_tensor(arrays, layout=torch.jagged) from the first batch on"
+)
 
 
 @dataclass(frozen=True)
@@ -25,14 +31,26 @@ class FieldRows:
     data: Bytes
     bounds: Ints  # row `i` is `data[bounds[i] : bounds[i + 1]]`
     shapes: Ints | None = None  # for an uneven array
+    seen_nonfinite: Sequence[int] = ()  # for the kinds whose `data` is not an array of numbers
 
     @property
     def rows(self) -> int:
         return len(self.bounds) - 1
 
+    def nonfinite(self) -> Sequence[int]:
+        """The rows that hold NaN or infinity."""
+        return self.seen_nonfinite or nonfinite_rows(self.data, self.spec.tensor_dtype, self.bounds[1:]).tolist()
+
+
+Columns = Mapping[str, FieldRows]
+
 
 class JsonRows(list[Any]):
     """Rows to store as JSON, whatever the first batch happens to hold."""
+
+
+class ListRows(list[Any]):
+    """Rows to store as lists of arrays, whatever the first batch happens to hold."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +62,12 @@ class _Array:
     data: Bytes
 
 
-def to_columns(batch: object, fields: Fields | None, first_row: int, allow_nonfinite: bool) -> dict[str, FieldRows]:
-    """`fields` is what earlier batches settled. A batch of no rows gives no columns."""
+def to_columns(batch: object, fields: Fields | None, rows: Sequence[int] | int, allow_nonfinite: bool) -> Columns:
+    """`fields` is what earlier batches settled. A batch of no rows gives no columns.
+
+    `rows` has the number of each row that the batch must hold, or is that of its first.
+    """
+    first_row = rows if isinstance(rows, int) else rows[0]
     values = _named_values(batch)
     if fields is not None and values.keys() != fields.keys():
         raise LatentsError(
@@ -58,18 +80,30 @@ def to_columns(batch: object, fields: Fields | None, first_row: int, allow_nonfi
             f"The fields of the batch at row {first_row} have different row counts: {lengths}. "
             "Each needs the rows along its first axis."
         )
-    if not any(lengths.values()):
+    count = max(lengths.values())
+    if isinstance(rows, int):
+        rows = range(rows, rows + count)
+    if count != len(rows):
+        raise LatentsError(
+            f"The batch at row {first_row} has {len(rows)} rows as input, but {count} as output. Return one row for "
+            "each input row, with variants such as flips along a further axis. To leave a row out, raise SkipRow."
+        )
+    if not count:
         return {}
     columns = {}
     for name in fields or values:
         known = fields[name] if fields else None
         try:
-            columns[name] = _column(values[name], known, allow_nonfinite)
+            columns[name] = _column(values[name], known)
             if not allow_nonfinite:
                 _check_finite(columns[name])
         except BadRow as bad:  # its row is a place in the batch
-            raise BadRow(first_row + bad.row, bad.problem, name) from None
+            raise BadRow(rows[bad.row], bad.problem, name) from None
     return columns
+
+
+def fields_of(columns: Columns) -> Fields | None:
+    return {name: column.spec for name, column in columns.items()} or None
 
 
 def _named_values(batch: object) -> dict[str, Any]:
@@ -104,12 +138,14 @@ def _leaves(batch: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
             yield prefix + name, value
 
 
-def _column(value: Any, known: FieldSpec | None, allow_nonfinite: bool) -> FieldRows:
+def _column(value: Any, known: FieldSpec | None) -> FieldRows:
+    if known.kind == "arrays" if known else _holds_uneven_lists(value):
+        return _as_lists(value, known)
     if isinstance(value, torch.Tensor | np.ndarray):
         return _stacked(_array(value), known)
     is_json = known.kind == "json" if known else _holds_records(value)
     if is_json:
-        return _as_json(value, allow_nonfinite)
+        return _as_json(value)
     if isinstance(value[0], str | bytes | bytearray | memoryview):
         return _encoded(value, known)
     if all(isinstance(item, int | float) for item in value):
@@ -134,7 +170,7 @@ def _listed(items: Sequence[Any], spec: FieldSpec | None) -> FieldRows:
         try:
             array = _array(items[place], spec)
         except BadRow as bad:
-            raise BadRow(place, bad.problem) from None
+            raise BadRow(place, _SEVERAL_TOO_LATE if _is_uneven_list(items[place]) else bad.problem) from None
         spec = spec or FieldSpec("array", array.dtype, (None,) * len(array.shape))
         _check_fits(array.dtype, array.shape, spec, place)
         arrays[place] = array
@@ -143,6 +179,46 @@ def _listed(items: Sequence[Any], spec: FieldSpec | None) -> FieldRows:
     shapes = np.array([row.shape for row in rows], np.int64) if spec.fixed_shape is None else None
     bounds = np.cumsum([0, *(len(row.data) for row in rows)])
     return FieldRows(spec, np.concatenate([row.data for row in rows]), bounds, shapes)
+
+
+def _holds_uneven_lists(value: Any) -> bool:
+    return isinstance(value, ListRows) or (is_list(value) and not _is_array(value) and any(map(_is_uneven_list, value)))
+
+
+def _is_uneven_list(item: Any) -> bool:
+    """Whether a row holds several arrays that cannot be stacked into one."""
+    if isinstance(item, torch.Tensor):
+        return item.is_nested
+    if not isinstance(item, list | tuple) or not item or not all(map(_is_array, item)):
+        return False
+    return len({tuple(array.shape) for array in item}) > 1
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray)
+
+
+def _as_lists(items: Sequence[Any], spec: FieldSpec | None) -> FieldRows:
+    encoded = []
+    nonfinite = []
+    for place, item in enumerate(items):
+        if not (item.ndim if _is_array(item) else is_list(item)):
+            raise BadRow(place, f"is {_describe(item)}, but other rows hold lists of arrays. Give all rows one type")
+        try:
+            arrays = list(map(_array, item.unbind() if isinstance(item, torch.Tensor) else item))
+        except BadRow as bad:
+            raise BadRow(place, bad.problem) from None
+        for array in arrays:
+            spec = spec or FieldSpec("arrays", array.dtype, axes=max(len(array.shape), 1))
+            if (array.dtype, len(array.shape)) != (spec.dtype, spec.axes):
+                way_out = "Give all arrays one dtype and number of axes"
+                raise BadRow(place, f"has {array.dtype} of shape {array.shape}, but the field holds {spec}. {way_out}")
+        if any(len(nonfinite_rows(array.data, array.dtype, np.array([len(array.data)]))) for array in arrays):
+            nonfinite.append(place)
+        encoded.append(encode_list([array.shape for array in arrays], [array.data for array in arrays]))
+    if spec is None:
+        raise BadRow(0, "is an empty list, as are the others of the first batch, so its dtype is unknown")
+    return replace(_joined(spec, encoded), seen_nonfinite=nonfinite)
 
 
 def _encoded(items: Sequence[Any], known: FieldSpec | None) -> FieldRows:
@@ -172,16 +248,21 @@ def _is_record(item: object) -> bool:
     return isinstance(item, Mapping)
 
 
-def _as_json(items: Sequence[Any], allow_nonfinite: bool) -> FieldRows:
+def _as_json(items: Sequence[Any]) -> FieldRows:
     encoded = []
+    nonfinite: list[int] = []
     for place, item in enumerate(items):
         try:
-            text = json.dumps(plain(item), allow_nan=allow_nonfinite, separators=(",", ":"))
+            text = json.dumps(plain(item), separators=(",", ":"))
         except (TypeError, ValueError, RecursionError) as error:
             way_out = "Give tensors and arrays as fields of their own, and images as bytes"
             raise BadRow(place, f"cannot be stored as JSON ({error}). {way_out}") from None
+        if "NaN" in text or "Infinity" in text:  # as a number, or only in a string
+            constants: list[str] = []
+            json.loads(text, parse_constant=constants.append)
+            nonfinite += [place] if constants else []
         encoded.append(text.encode())
-    return _joined(FieldSpec("json"), encoded)
+    return replace(_joined(FieldSpec("json"), encoded), seen_nonfinite=nonfinite)
 
 
 def _joined(spec: FieldSpec, encoded: Sequence[bytes]) -> FieldRows:
@@ -191,9 +272,11 @@ def _joined(spec: FieldSpec, encoded: Sequence[bytes]) -> FieldRows:
 
 
 def _array(value: Any, known: FieldSpec | None = None) -> _Array:
+    if isinstance(value, list | tuple) and _are_stackable(value):
+        value = torch.stack(list(value))
     if isinstance(value, torch.Tensor):
         dtype = str(value.dtype).removeprefix("torch.")
-        if dtype in SAFETENSORS_DTYPES and value.layout == torch.strided and not value.is_meta:
+        if dtype in SAFETENSORS_DTYPES and value.layout == torch.strided and not (value.is_meta or value.is_nested):
             resolved = value.detach().cpu().resolve_conj().resolve_neg()
             return _Array(dtype, tuple(value.shape), raw_bytes(resolved))
     else:
@@ -203,6 +286,13 @@ def _array(value: Any, known: FieldSpec | None = None) -> _Array:
             return _Array(array.dtype.name, array.shape, data)
     way_out = "Give dense tensors or arrays, numbers, strings or bytes, of one type for all rows"
     raise BadRow(0, f"is {_describe(value)}, which cannot be stored. {way_out}")
+
+
+def _are_stackable(values: Sequence[Any]) -> bool:
+    """Whether these are tensors with axes, all of one kind. NumPy could not take those on a GPU, or in bfloat16."""
+    if not all(isinstance(value, torch.Tensor) and value.ndim and not value.is_nested for value in values):
+        return False
+    return len({(value.shape, value.dtype, value.device) for value in values}) == 1
 
 
 def _python_numbers(value: Any, known: FieldSpec | None) -> np.ndarray[Any, Any] | None:
@@ -238,14 +328,16 @@ def _check_fits(dtype: str, shape: tuple[int, ...], spec: FieldSpec, place: int)
 
 
 def _check_finite(column: FieldRows) -> None:
-    bad = nonfinite_rows(column.data, column.spec.dtype or "uint8", column.bounds[1:])
-    if len(bad):
+    bad = column.nonfinite()
+    if bad:
         others = f", as do {len(bad) - 1:,} more rows of its batch" if len(bad) > 1 else ""
         way_out = "Mend the input, use a dtype of wider range, or set allow_nonfinite=True"
-        raise BadRow(int(bad[0]), f"holds NaN or infinity{others}. {way_out}")
+        raise BadRow(bad[0], f"holds NaN or infinity{others}. {way_out}")
 
 
 def _describe(value: object) -> str:
+    if isinstance(value, torch.Tensor) and value.is_nested:
+        return "a nested tensor"
     if isinstance(value, torch.Tensor | np.ndarray):
         return f"{type(value).__name__}({value.dtype}, shape {tuple(value.shape)})"
     return f"{type(value).__name__} {value!r:.60}"

@@ -1,277 +1,275 @@
 """The folder of a dataset in the making. A kill between any two steps here leaves it fit for a rerun.
 
 A shard counts as stored once it has a record in the progress folder. The manifest is put together from the records,
-and its appearance is what finishes the dataset.
+and its appearance is what finishes the dataset. An append changes nothing that the old manifest lists.
 """
 
 import json
 import os
-import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
-from lightning_latents.config.values import plain
+from lightning_latents.config.values import flag, plain
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.latents.manifest import (
     MANIFEST,
     PARSE_ERRORS,
-    SHARD_SUFFIX,
     UNFINISHED,
     VERSION,
     Fields,
     Manifest,
-    Shard,
-    fields_to_json,
-    parse_fields,
+    is_own_file,
     parse_manifest,
-    parse_shard,
 )
-from lightning_latents.formats.latents.table import is_own_file
-from lightning_latents.storage.files.atomic import atomic_write
 from lightning_latents.storage.files.base import is_hidden
-from lightning_latents.writing.lock import FolderLock
-
-_PROGRESS = ".latents-progress"
-
-
-@dataclass(frozen=True)
-class StoredShards:
-    """What is stored so far. The shards are in order, and there may be gaps between them."""
-
-    fields: Fields | None = None
-    shards: tuple[Shard, ...] = ()
-
-    def missing(self, rows: int) -> list[range]:
-        starts = [0, *(shard.first_row + shard.rows for shard in self.shards)]
-        stops = [*(shard.first_row for shard in self.shards), rows]
-        return [range(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
-
-    def before_first_gap(self) -> "StoredShards":
-        gaps = self.missing(0)
-        if not gaps:
-            return self
-        shards = tuple(shard for shard in self.shards if shard.first_row < gaps[0].start)
-        return StoredShards(self.fields if shards else None, shards)
+from lightning_latents.writing.records import Pile, Progress, Stretch, encode_record, parse_record
+from lightning_latents.writing.targets import open_target
+from lightning_latents.writing.targets.base import PROGRESS
 
 
 class OutputFolder:
-    """The folder that a writer fills: its lock, its plan, the records of stored shards, and at last the manifest."""
+    """The folder that a writer fills: its lock, its plan, the records of stored shards, and at last the manifest.
 
-    def __init__(self, path: str | os.PathLike[str], provenance: Mapping[str, Any] | None) -> None:
-        self.path = local_folder(path)
+    Where a method takes `rows`, that is the length of the whole input, or None if it is not known.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        provenance: Mapping[str, Any] | None,
+        storage_options: Mapping[str, Any] | None,
+        *,
+        overwrite: bool,
+        append: bool,
+    ) -> None:
+        self.target = open_target(path, storage_options)
+        self.label = self.target.label
         self.provenance = _as_json(provenance)
-        self._progress = self.path / _PROGRESS
-        self._lock: FolderLock | None = None
+        self.overwrite = flag("overwrite", overwrite)
+        self.append = flag("append", append)
+        if append and overwrite:
+            raise LatentsError("append=True keeps the stored rows, and overwrite=True removes them. Choose one.")
+        self.key = ""  # of the lock
+        self._base: Manifest | None = None  # what this run appends to
 
     def finished_rows(self, rows: int | None) -> int | None:
-        """The row count, if the folder holds this very dataset, whole. It is an error if it holds another."""
-        with reporting(self.path):
-            path = self.path / MANIFEST
-            if not path.exists():
-                return None
-            manifest = parse_manifest(path.read_bytes(), str(path))
-            stored = sum(shard.rows for shard in manifest.shards)
-            self._check_same(stored, manifest.provenance, rows or stored)
-            lost = [shard.file for shard in manifest.shards if not self._is_whole(shard)]
-            if lost:
-                raise LatentsError(
-                    f"{self.path} was finished, but {examples(lost)} went missing or changed in size since. "
-                    "Restore them, or set overwrite=True to start afresh."
-                )
-        if (self.path / UNFINISHED).exists():  # its writer was killed at the very end
-            with suppress(OSError, LatentsError):
-                self._lock = FolderLock(self.path, join=False)
-                self._tidy()
+        """The input's length, if the folder holds this very dataset, whole. It is an error if it holds another."""
+        manifest = self._read_manifest(rows)
+        if manifest is None or (self.append and manifest.inputs != rows):
+            return None
+        if self._is_stale(manifest):  # its writer was killed at the very end
+            with suppress(LatentsError):
+                self.target.lock()
+                if self._is_stale(manifest):
+                    self._tidy()
             self.release()
-        return stored
+        return manifest.inputs
 
-    def begin(self, *, rows: int | None, overwrite: bool, resume: bool) -> StoredShards:
-        """Take the folder. With no `rows` it is written from start to end, so shards beyond a gap are of no use."""
-        with reporting(self.path):
-            self._check_free(rows, overwrite)  # before the lock too: a folder that is refused stays untouched
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = FolderLock(self.path, join=False)
-            try:
-                self._check_free(rows, overwrite)
-                is_resumed = resume and not overwrite and (self.path / UNFINISHED).exists()
-                progress = self.progress() if is_resumed else StoredShards()
-                if rows is None:
-                    progress = progress.before_first_gap()
-                self._remove_all_but({shard.file for shard in progress.shards})
-                plan = {"version": VERSION, "rows": rows, "provenance": self.provenance}
-                self._put(self.path / UNFINISHED, [json.dumps(plan, indent=2).encode()])
-                self._sync()
-            except BaseException:
-                self.release()
-                raise
+    def begin(self, rows: int | None, keep: Callable[[Progress], Progress] | None, source: str = "") -> Progress:
+        """Take the folder. `keep` chooses from what an earlier run stored, if that had the same `source`."""
+        self._check_free(rows)  # before the lock too: a folder that is refused stays untouched
+        try:
+            self.key = self.target.lock()
+            earlier = self._check_free(rows)
+            kept = self._no_progress()
+            if keep and earlier and earlier.get("source", "") == source:
+                progress = keep(self.progress())
+                kept = progress if progress.records else kept
+            self._remove_all_but(kept)
+            plan = {
+                "version": VERSION,
+                "start": kept.start,
+                "rows": rows,
+                "provenance": self.provenance,
+                "source": source,
+            }
+            self.target.put(UNFINISHED, [json.dumps(plan, indent=2).encode()])
+            self.target.sync()
+        except BaseException:
+            self.release()
+            raise
+        return kept
+
+    def join(self, key: str) -> None:
+        """Write into a folder that another rank has begun."""
+        if self.target.read(UNFINISHED) is None:
+            raise LatentsError(f"This rank cannot see {self.label}. Choose a folder that all nodes share, or a URL.")
+        self.target.join(key)
+
+    def record(self, stored: Stretch | Pile, fields: Fields | None) -> None:
+        """A record that a power cut has damaged only costs its rows, so it is not synced."""
+        self.target.put(stored.record_name, [encode_record(stored, fields)], sync=False)
+
+    def progress(self) -> Progress:
+        first = self._no_progress()
+        fields = first.fields
+        records = []
+        for stored, its_fields in self._records():
+            fields = fields or its_fields
+            check_same_fields(its_fields, f"{self.label}/{stored.record_name}", fields, "other shards")
+            records.append(stored)
+        stretches = sorted((each for each in records if isinstance(each, Stretch)), key=lambda each: each.rows.start)
+        for before, after in pairwise(stretches):
+            if after.rows.start < before.rows.stop:
+                raise LatentsError(
+                    f"Row {after.rows.start} was stored twice in {self.label}: two writers ran at once. "
+                    f"{self._way_to_restart()}"
+                )
+        piles = tuple(each for each in records if isinstance(each, Pile))
+        return replace(first, fields=fields, stretches=tuple(stretches), piles=piles)
+
+    def finish(self, rows: int) -> Progress:
+        """Returns what was added."""
+        progress = self.progress()
+        gaps = progress.gaps(rows)
+        if gaps:
+            raise LatentsError(f"{self.label} is unfinished: it lacks the rows {examples(gaps)}. Run it again.")
+        base = self._base or Manifest({}, {}, (), {})
+        shards = (*base.shards, *(stretch.shard for stretch in progress.stretches if stretch.shard))
+        if progress.fields is None or not shards:
+            raise LatentsError(f"No rows were written to {self.label}, so it stays unfinished.")
+        if progress.stretches:
+            manifest = Manifest(progress.fields, self.provenance, shards, {**base.skipped, **progress.skipped})
+            self.target.sync()
+            self.target.put(MANIFEST, [manifest.to_bytes()])
+            self.target.sync()
+        self._tidy()
         return progress
 
-    def join(self) -> None:
-        """Write into a folder that another rank has begun."""
-        if not (self.path / UNFINISHED).exists():
-            raise LatentsError(f"This rank cannot see {self.path}. Choose a folder that all nodes share.")
-        with reporting(self.path):
-            self._lock = FolderLock(self.path, join=True)
-
-    def put_shard(self, name: str, pieces: Iterable[Any]) -> None:
-        with reporting(self.path):
-            self._put(self.path / name, pieces)
-
-    def record(self, shard: Shard, fields: Fields) -> None:
-        """A record that a power cut has damaged only costs its shard, so it is not synced."""
-        record = {"fields": fields_to_json(fields), "shard": vars(shard)}
-        with reporting(self.path):
-            self._put(self._progress / f"{shard.file}.json", [json.dumps(record).encode()], sync=False)
-
-    def progress(self) -> StoredShards:
-        first: Fields | None = None
-        shards: list[Shard] = []
-        with reporting(self.path):
-            for fields, shard in sorted(self._records(), key=lambda record: record[1].first_row):
-                first = first or fields
-                check_same_fields(fields, f"{self.path / shard.file}", first, "earlier shards")
-                if shards and shard.first_row < shards[-1].first_row + shards[-1].rows:
-                    raise LatentsError(
-                        f"{shard.file} and {shards[-1].file} in {self.path} both hold row {shard.first_row}: two "
-                        "writers ran at once. Set overwrite=True to start afresh."
-                    )
-                shards.append(shard)
-        return StoredShards(first, tuple(shards))
-
-    def finish(self, rows: int) -> None:
-        progress = self.progress()
-        missing = progress.missing(rows)
-        if missing:
-            raise LatentsError(f"{self.path} is unfinished: it lacks the rows {examples(missing)}. Run it again.")
-        if progress.fields is None:
-            raise LatentsError(f"No rows were written to {self.path}, so it stays unfinished.")
-        manifest = Manifest(progress.fields, self.provenance, progress.shards)
-        with reporting(self.path):
-            self._sync()
-            self._put(self.path / MANIFEST, [manifest.to_bytes()])
-            self._sync()
-            self._tidy()
-
     def release(self) -> None:
-        if self._lock:
-            self._lock.release()
-        self._lock = None
+        self.target.release()
+
+    def _no_progress(self) -> Progress:
+        return Progress(self._base.inputs, self._base.fields) if self._base else Progress()
 
     def _tidy(self) -> None:
-        shutil.rmtree(self._progress, ignore_errors=True)
-        (self.path / UNFINISHED).unlink()
-        if self._lock:
-            self._lock.release(remove=True)
+        self.target.remove(list(self._progress_files()))
+        self.target.remove([UNFINISHED])
+        self.target.release(finished=True)
 
-    def _check_free(self, rows: int | None, overwrite: bool) -> None:
-        if overwrite or not self.path.exists():
-            return
-        names = sorted(name for name in os.listdir(self.path) if not is_hidden(name))
-        if MANIFEST in names:
+    def _read_manifest(self, rows: int | None) -> Manifest | None:
+        """The finished dataset, if there is one. It must be whole, and fit this run."""
+        content = self.target.read(MANIFEST)
+        if content is None:
+            return None
+        manifest = parse_manifest(content, f"{self.label}/{MANIFEST}")
+        way_out = "Choose another folder, or set overwrite=True to start afresh."
+        if rows and rows > manifest.inputs and not self.append and manifest.provenance == self.provenance:
+            way_out = f"If the input has only grown at its end, set append=True. If not: {way_out}"
+        elif self.append:
+            way_out = "To append, give the same provenance, and an input with the old rows first and then the new ones."
+        self._check_same(manifest.inputs, manifest.provenance, rows or manifest.inputs, way_out)
+        sizes = self.target.sizes()
+        lost = [shard.file for shard in manifest.shards if sizes.get(shard.file) != shard.size]
+        if lost:
             raise LatentsError(
-                f"{self.path} holds a finished dataset. Choose another folder, or set overwrite=True to replace it."
+                f"{self.label} was finished, but {examples(lost)} went missing or changed in size since. "
+                "Restore them, or set overwrite=True to start afresh."
             )
-        if UNFINISHED in names:
-            self._check_plan(rows)
-        elif names:
+        return manifest
+
+    def _read_plan(self) -> dict[str, Any] | None:
+        content = self.target.read(UNFINISHED)
+        if content is None:
+            return None
+        plan: dict[str, Any] = {"version": None, "start": 0, "rows": None, "provenance": None}
+        with suppress(*PARSE_ERRORS):
+            plan |= json.loads(content)
+        return plan
+
+    def _is_stale(self, manifest: Manifest) -> bool:
+        """Whether there is a plan, and it is that of the run which wrote the manifest."""
+        plan = self._read_plan()
+        return plan is not None and plan["start"] in range(manifest.inputs)
+
+    def _check_free(self, rows: int | None) -> dict[str, Any] | None:
+        """Refuse a folder that holds something else. Returns the plan of an earlier run that can be carried on."""
+        names = sorted(name for name in self.target.sizes() if not is_hidden(name))
+        self._base = self._read_manifest(rows) if self.append else None
+        if self.overwrite or (self._base and self._is_stale(self._base)):
+            return None
+        if MANIFEST in names and not self._base:
             raise LatentsError(
-                f"{self.path} already holds {examples(names)}. Choose an empty folder, or set overwrite=True, which "
+                f"{self.label} holds a finished dataset. Choose another folder, or set overwrite=True to replace it."
+            )
+        plan = self._read_plan()
+        if plan is None and names and not self._base:
+            raise LatentsError(
+                f"{self.label} already holds {examples(names)}. Choose an empty folder, or set overwrite=True, which "
                 "removes only the shards and manifest of an earlier dataset."
             )
+        if plan is not None:
+            self._check_plan(plan, rows)
+        return plan
 
-    def _check_plan(self, rows: int | None) -> None:
+    def _check_plan(self, plan: Mapping[str, Any], rows: int | None) -> None:
         """Refuse an unfinished folder that was begun for another dataset."""
-        path = self.path / UNFINISHED
-        try:
-            plan = json.loads(path.read_bytes())
-            version, begun_rows, provenance = plan["version"], plan["rows"], plan["provenance"]
-        except PARSE_ERRORS:
-            version = begun_rows = provenance = None
-        if version != VERSION:
+        if plan["version"] not in (1, VERSION):
             raise LatentsError(
-                f"{path} is damaged, or of another release (version {version!r}, not {VERSION}). "
-                "Set overwrite=True to start afresh."
+                f"{self.label}/{UNFINISHED} is damaged, or of another release (version {plan['version']!r}, not "
+                f"{VERSION}). {self._way_to_restart()}"
             )
-        self._check_same(begun_rows, provenance, rows)
+        if plan["start"] != self._no_progress().start:
+            raise LatentsError(
+                f"A writer was appending to {self.label} after row {plan['start']}, but {MANIFEST} has gone or "
+                f"changed since. Restore it. {self._way_to_restart()}"
+            )
+        self._check_same(plan["rows"], plan["provenance"], rows, self._way_to_restart())
 
-    def _check_same(self, stored_rows: object, stored_provenance: object, rows: int | None) -> None:
+    def _check_same(self, stored_rows: object, stored_provenance: object, rows: int | None, way_out: str) -> None:
+        has_grown = self.append and isinstance(stored_rows, int) and stored_rows < (rows or 0)
         if stored_provenance != self.provenance:
             difference = f"with the provenance {stored_provenance!r}, but this run has {self.provenance!r}"
-        elif stored_rows != rows:
+        elif stored_rows != rows and not has_grown:
             then, now = ("an open number of" if count is None else repr(count) for count in (stored_rows, rows))
             difference = f"for {then} rows, but this run has {now} rows"
         else:
             return
-        raise LatentsError(
-            f"{self.path} was written {difference}. Choose another folder, or set overwrite=True to start afresh."
-        )
+        raise LatentsError(f"{self.label} was written {difference}. {way_out}")
 
-    def _records(self) -> Iterator[tuple[Fields, Shard]]:
-        for path in self._progress.glob(f"*{SHARD_SUFFIX}.json"):
+    def _way_to_restart(self) -> str:
+        if self._base:
+            return f"To give up the unfinished rows and keep the finished ones, remove {UNFINISHED}."
+        return "Choose another folder, or set overwrite=True to start afresh."
+
+    def _progress_files(self) -> dict[str, int]:
+        return {f"{PROGRESS}/{name}": size for name, size in self.target.sizes(PROGRESS).items()}
+
+    def _records(self) -> Iterator[tuple[Stretch | Pile, Fields | None]]:
+        """Those that can be read, and whose files are whole."""
+        progress_files = self._progress_files()
+        sizes = self.target.sizes() | progress_files
+        names = sorted(name for name in progress_files if name.endswith(".json"))
+        for content in self.target.read_all([(name, None) for name in names]):
             with suppress(*PARSE_ERRORS):
-                record = json.loads(path.read_bytes())
-                fields = parse_fields(record["fields"])
-                shard = parse_shard(record["shard"], fields)
-                if self._is_whole(shard):
-                    yield fields, shard
+                stored, fields = parse_record(content or b"")
+                if stored.files.items() <= sizes.items():
+                    yield stored, fields
 
-    def _is_whole(self, shard: Shard) -> bool:
-        path = self.path / shard.file
-        return path.is_file() and path.stat().st_size == shard.size
-
-    def _remove_all_but(self, shards: set[str]) -> None:
+    def _remove_all_but(self, progress: Progress) -> None:
         """What vouches for a shard goes before the shard does."""
-        (self.path / MANIFEST).unlink(missing_ok=True)
-        self._progress.mkdir(exist_ok=True)
-        for name in os.listdir(self._progress):
-            if name.removesuffix(".json") not in shards:
-                (self._progress / name).unlink()
-        for name in os.listdir(self.path):
-            if is_own_file(name) and name != UNFINISHED and name not in shards:
-                (self.path / name).unlink()
-
-    def _put(self, path: Path, pieces: Iterable[Any], *, sync: bool = True) -> None:
-        with atomic_write(path, self._progress / f"{path.name}.partial", sync=sync) as stream:
-            stream.writelines(pieces)
-
-    def _sync(self) -> None:
-        """Make the renames durable, where the file system can sync a folder."""
-        descriptor = os.open(self.path, os.O_RDONLY)
-        with suppress(OSError):
-            os.fsync(descriptor)
-        os.close(descriptor)
+        kept = {UNFINISHED, *(name for record in progress.records for name in (record.record_name, *record.files))}
+        if self._base:
+            kept |= {MANIFEST, *(shard.file for shard in self._base.shards)}
+        own_files = [name for name in self.target.sizes() if is_own_file(name) and name not in kept]
+        self.target.remove([name for name in own_files if name == MANIFEST])
+        self.target.remove([name for name in self._progress_files() if name not in kept])
+        self.target.remove([name for name in own_files if name != MANIFEST])
 
 
-def local_folder(path: str | os.PathLike[str]) -> Path:
-    text = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
-    if not text or "\0" in text:
-        raise LatentsError(f"Expected the path of a folder to write, not {path!r}.")
-    if "://" in text:
-        raise LatentsError("The writer needs a local or mounted folder, not a URL. Upload the finished folder.")
-    return Path(text).expanduser().absolute()
-
-
-@contextmanager
-def reporting(folder: Path) -> Iterator[None]:
-    """Turn a failure of the file system into an error that names the folder."""
-    try:
-        yield
-    except OSError as error:
-        raise LatentsError(
-            f"Cannot write to {folder}: {error.strerror}. Make room or correct the path, and run it again."
-        ) from error
-
-
-def check_same_fields(fields: Fields, label: str, others: Fields, others_label: str) -> None:
+def check_same_fields(fields: Fields | None, label: str, others: Fields | None, others_label: str) -> None:
+    """A writer that has only skipped rows has no fields yet."""
+    if fields is None or others is None:
+        return
     for name in {**fields, **others}:
         if fields.get(name) != others.get(name):
             raise LatentsError(
                 f"Field {name!r} is {fields.get(name, 'absent')} in {label}, but {others.get(name, 'absent')} in "
-                f"{others_label}. Give every batch the same fields, with lists for uneven shapes, and start afresh "
-                "with overwrite=True."
+                f"{others_label}. Give every batch the same fields, with lists for uneven shapes and nested tensors "
+                "for several values in a row, and start afresh with overwrite=True."
             )
 
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
+from lightning_latents.config.secrets import is_url
 from lightning_latents.config.values import byte_count, plain
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.latents.manifest import Fields, FieldSpec
-from lightning_latents.formats.latents.table import is_own_file
+from lightning_latents.formats.latents.manifest import Fields, FieldSpec, is_own_file
 from lightning_latents.storage.files.base import is_hidden
 from lightning_latents.writing.columns import to_columns
-from lightning_latents.writing.folder import local_folder, reporting
-from lightning_latents.writing.lock import FolderLock
+from lightning_latents.writing.targets.disk import local_folder, reporting
+from lightning_latents.writing.targets.lock import FolderLock
 
 _INDEX = "index.json"
 _STAGING = ".litdata-unfinished"
@@ -43,6 +43,8 @@ class LitDataWriter:
     def __init__(
         self, path: str, *, shard_size: int | str, allow_nonfinite: bool, overwrite: bool, note: Callable[[str], None]
     ) -> None:
+        if is_url(path):
+            raise LatentsError("LitData is written to a folder, not to a URL. Upload the finished folder.")
         self._path = local_folder(path)
         self._shard_size = min(byte_count("shard_size", shard_size), _LARGEST_CHUNK)
         self._allow_nonfinite = allow_nonfinite
@@ -50,19 +52,19 @@ class LitDataWriter:
         self._note = note
         self._staging = self._path / _STAGING
         self._fields: Fields | None = None
-        self._rows = 0
+        self.rows = 0
 
     def write(self, batch: Mapping[str, Any]) -> None:
         # LitData compares no row with the first, and would misread one of another dtype or rank.
-        columns = to_columns(batch, self._fields, self._rows, self._allow_nonfinite)
+        columns = to_columns(batch, self._fields, self.rows, self._allow_nonfinite)
         if self._fields is None:
             self._fields = {name: column.spec for name, column in columns.items()}
             self._note_changes(self._fields)
         fields = [_writable(batch[name], spec) for name, spec in self._fields.items()]
         with reporting(self._path):
             for values in zip(*fields, strict=True):
-                self._cache[self._rows] = dict(zip(self._fields, values, strict=True))
-                self._rows += 1
+                self._cache[self.rows] = dict(zip(self._fields, values, strict=True))
+                self.rows += 1
 
     def __enter__(self) -> "LitDataWriter":
         from litdata.streaming import Cache
@@ -117,6 +119,8 @@ class LitDataWriter:
 
     def _note_changes(self, fields: Fields) -> None:
         for name, spec in fields.items():
+            if spec.kind == "arrays":
+                raise LatentsError(f"{name!r} holds {spec}, but LitData fixes a list's length. Leave it out.")
             if spec.dtype in _CARRIERS:
                 self._note(
                     f"LitData cannot write {spec.dtype}, so {name!r} holds its bits as {_CARRIERS[spec.dtype]}. "

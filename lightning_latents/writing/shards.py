@@ -6,27 +6,28 @@ written.
 
 import hashlib
 import json
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightning_latents.arrays import Bytes, Ints
 from lightning_latents.dtypes import ITEM_SIZES
-from lightning_latents.errors import LatentsError
 from lightning_latents.formats.latents.manifest import (
     OFFSETS,
     SHAPES,
-    SHARD_SUFFIX,
     Fields,
     Shard,
     shard_header,
     tensor_types,
 )
-from lightning_latents.writing.columns import FieldRows, to_columns
+from lightning_latents.writing.columns import Columns, FieldRows, fields_of
 from lightning_latents.writing.folder import OutputFolder
+from lightning_latents.writing.records import Stretch
 
 DEFAULT_SHARD_SIZE = "128MB"
 
@@ -53,6 +54,16 @@ class _Buffer:
 
     def clear(self) -> None:
         self._filled = _Filled(0, {})
+        self.start = 0  # the number of its first row, which may be a skipped one
+        self.skipped: dict[int, str] = {}
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.rows + len(self.skipped)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.stop == self.start
 
     @property
     def rows(self) -> int:
@@ -100,56 +111,43 @@ class _Buffer:
 class ShardWriter:
     """Stores runs of rows that the caller numbers. Once storing has failed, every later call fails too."""
 
-    def __init__(self, folder: OutputFolder, fields: Fields | None, shard_size: int, allow_nonfinite: bool) -> None:
+    def __init__(self, folder: OutputFolder, fields: Fields | None, shard_size: int) -> None:
         self.fields = fields
         self._folder = folder
         self._shard_size = shard_size
-        self._allow_nonfinite = allow_nonfinite
         self._buffer = _Buffer()
-        self._first_row = 0  # of the buffer
         self._in_flight: deque[Future[_Buffer]] = deque()
         self._storing = ThreadPoolExecutor(_SHARDS_IN_FLIGHT, "latents-store")
         self._hashing = ThreadPoolExecutor(_SHARDS_IN_FLIGHT, "latents-hash")
 
-    def write(self, batch: object, first_row: int, expected_rows: int | None = None) -> int:
-        """Copy a batch, and return its row count. A batch that fits in a shard is never split."""
+    def add(self, columns: Columns, rows: Sequence[int], skipped: Mapping[int, str]) -> None:
+        """Copy a batch whose rows have these numbers, but for those in `skipped`, which may list more.
+
+        Together the numbers are consecutive. A batch that skips nothing and fits in a shard is never split.
+        """
         if self._in_flight and self._in_flight[0].done():
             self._in_flight[0].result()
-        columns = to_columns(batch, self.fields, first_row, self._allow_nonfinite)
-        rows = max((column.rows for column in columns.values()), default=0)
-        if expected_rows not in (None, rows):
-            raise LatentsError(
-                f"The batch at row {first_row} has {expected_rows} rows as input, but {rows} as output. Return one row "
-                "for each input row, with variants such as flips along a further axis."
-            )
-        if not rows:
-            return 0
-        self.fields = self.fields or {name: column.spec for name, column in columns.items()}
-        bounds = _stored_bounds(list(columns.values()))
-        follows_buffer = first_row == self._first_row + self._buffer.rows
-        fits_buffer = self._buffer.size + bounds[-1] <= self._shard_size
-        if not (follows_buffer and fits_buffer):
-            self.cut()
-        start = 0
-        while start < rows:
-            last_that_fits = int(np.searchsorted(bounds, bounds[start] + self._shard_size, side="right")) - 1
-            stop = max(last_that_fits, start + 1)  # a row that is larger than a shard gets one of its own
-            if start:
-                self.cut()
-            if not self._buffer.rows:
-                self._first_row = first_row + start
-            self._buffer.append(columns, start, stop, self._shard_size)
-            start = stop
-        return rows
+        self.fields = self.fields or fields_of(columns)
+        if not skipped:
+            if rows:
+                self._copy(columns, 0, len(rows), rows[0])
+            return
+        for is_skipped, group in groupby(sorted({*rows, *skipped}), skipped.__contains__):
+            run = list(group)
+            if is_skipped:
+                self._buffer_for(run[0]).skipped |= {row: skipped[row] for row in run}
+            else:
+                start = bisect_left(rows, run[0])
+                self._copy(columns, start, start + len(run), run[0])
 
     def cut(self) -> None:
         """Start to store the rows in memory as a shard."""
-        if not self._buffer.rows:
+        if self._buffer.is_empty:
             return
         spare = self._wait_for_oldest() if len(self._in_flight) == _SHARDS_IN_FLIGHT else _Buffer()
         full = self._buffer
         self._buffer = spare
-        self._in_flight.append(self._storing.submit(self._store, full, self._first_row))
+        self._in_flight.append(self._storing.submit(self._store, full))
 
     def close(self) -> None:
         """Store all rows, and end the threads."""
@@ -158,8 +156,31 @@ class ShardWriter:
             while self._in_flight:
                 self._wait_for_oldest()
         finally:
+            self._buffer = _Buffer()  # so that closing again stores nothing
             self._storing.shutdown()
             self._hashing.shutdown()
+
+    def _copy(self, columns: Columns, start: int, end: int, first_row: int) -> None:
+        """Copy the rows from `start` to `end` of a batch, which are numbered from `first_row` on."""
+        bounds = _stored_bounds(list(columns.values()))[: end + 1]
+        if self._buffer.rows and self._buffer.size + bounds[end] - bounds[start] > self._shard_size:
+            self.cut()
+        while start < end:
+            last_that_fits = int(np.searchsorted(bounds, bounds[start] + self._shard_size, side="right")) - 1
+            stop = max(last_that_fits, start + 1)  # a row that is larger than a shard gets one of its own
+            self._buffer_for(first_row).append(columns, start, stop, self._shard_size)
+            first_row += stop - start
+            start = stop
+            if start < end:
+                self.cut()
+
+    def _buffer_for(self, row: int) -> _Buffer:
+        """A buffer whose next row is this one."""
+        if row != self._buffer.stop:
+            self.cut()
+        if self._buffer.is_empty:
+            self._buffer.start = row
+        return self._buffer
 
     def _wait_for_oldest(self) -> _Buffer:
         buffer = self._in_flight[0].result()  # a failure stays first in line
@@ -167,8 +188,14 @@ class ShardWriter:
         buffer.clear()
         return buffer
 
-    def _store(self, buffer: _Buffer, first_row: int) -> _Buffer:
+    def _store(self, buffer: _Buffer) -> _Buffer:
+        shard = self._put_shard(buffer) if buffer.rows else None
+        self._folder.record(Stretch(shard, buffer.skipped), self.fields)
+        return buffer
+
+    def _put_shard(self, buffer: _Buffer) -> Shard:
         assert self.fields is not None
+        first_row = next(row for row in range(buffer.start, buffer.stop) if row not in buffer.skipped)
         types = tensor_types(self.fields, buffer.rows)
         tensors = buffer.tensors()
         # safetensors allows no gaps. With the widest elements first, every tensor is aligned all the same.
@@ -182,14 +209,12 @@ class ShardWriter:
         header += b" " * (-(8 + len(header)) % _ALIGNMENT)
         pieces = [len(header).to_bytes(8, "little"), header, *contents]
         checksum = self._hashing.submit(_sha256, pieces)
-        file = f"{first_row:012d}{SHARD_SUFFIX}"
-        self._folder.put_shard(file, pieces)
+        file = self._folder.target.shard_name(first_row, tag)
+        self._folder.target.put(file, pieces)
 
         data_start = 8 + len(header)
         size = data_start + bounds[-1]
-        shard = Shard(file, first_row, buffer.rows, size, checksum.result(), tag, data_start, ranges)
-        self._folder.record(shard, self.fields)
-        return buffer
+        return Shard(file, first_row, buffer.rows, size, checksum.result(), tag, data_start, ranges)
 
 
 def _stored_bounds(columns: Sequence[FieldRows]) -> Ints:

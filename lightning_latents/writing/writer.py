@@ -8,7 +8,9 @@ from typing import Any
 
 from lightning_latents.config.values import byte_count, flag
 from lightning_latents.errors import LatentsError
+from lightning_latents.writing.columns import to_columns
 from lightning_latents.writing.folder import OutputFolder
+from lightning_latents.writing.records import Progress
 from lightning_latents.writing.shards import DEFAULT_SHARD_SIZE, ShardWriter
 
 
@@ -18,12 +20,15 @@ class LatentWriter:
     The dataset is finished, and can be opened, only when the block ends without an exception.
 
     Args:
-        path: A new or empty folder, or one that an earlier run with the same provenance left unfinished.
+        path: A new or empty folder or URL, or one that an earlier run with the same provenance left unfinished.
         provenance: What made the rows (encoder, revision, scale), as JSON values. `Source(expect=)` checks it.
         shard_size: The most data in a shard: bytes, or a size such as "1GB". Up to three shards are in memory.
         allow_nonfinite: Store NaN and infinity, which are refused by default.
         resume: Keep the rows that an earlier run stored, finished or not. `rows` then tells where to go on.
         overwrite: Replace the dataset in the folder. Other files are left alone.
+        append: Add the rows to the finished dataset in the folder, if there is one. It must have the same fields and
+            provenance, and stays readable meanwhile.
+        storage_options: For a URL, the object store's settings, as in `Source`.
     """
 
     def __init__(
@@ -35,12 +40,13 @@ class LatentWriter:
         allow_nonfinite: bool = False,
         resume: bool = False,
         overwrite: bool = False,
+        append: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._folder = OutputFolder(path, provenance)
+        self._folder = OutputFolder(path, provenance, storage_options, overwrite=overwrite, append=append)
         self._shard_size = byte_count("shard_size", shard_size)
         self._allow_nonfinite = flag("allow_nonfinite", allow_nonfinite)
         self._resume = flag("resume", resume)
-        self._overwrite = flag("overwrite", overwrite)
         if resume and overwrite:
             raise LatentsError("resume=True keeps the stored rows, and overwrite=True removes them. Choose one.")
         self._shards: ShardWriter | None = None
@@ -49,36 +55,39 @@ class LatentWriter:
 
     @property
     def rows(self) -> int:
-        """The rows written so far, with those that `resume` kept: the number that the next row gets."""
+        """The rows written so far, with those that `resume` or `append` kept: the number that the next row gets."""
         return self._rows
 
     def write(self, batch: Mapping[str, Any]) -> None:
         """Add rows. They are copied, so the tensors may be reused at once.
 
         A field is a tensor or array with the rows along its first axis, or a list of tensors of uneven shapes, of
-        numbers, of strings, of bytes, or of dicts or lists of strings, which are stored as JSON. The first batch
-        settles the fields. A batch is taken whole or refused whole.
+        numbers, of strings, of bytes, of lists of tensors, or of dicts or lists of strings, which are stored as JSON.
+        The first batch settles the fields. A batch is taken whole or refused whole.
         """
         if self._was_finished:
             raise LatentsError(
-                f"{self._folder.path} was finished with {self._rows:,} rows, so it takes no more. "
-                "Write further rows to another folder, and give both as sources."
+                f"{self._folder.label} was finished with {self._rows:,} rows, so it takes no more. "
+                "To add rows to it, set append=True."
             )
         if self._shards is None:
             raise LatentsError("The writer is not open. Call write() inside `with LatentWriter(path) as writer:`.")
-        self._rows += self._shards.write(batch, self._rows)
+        columns = to_columns(batch, self._shards.fields, self._rows, self._allow_nonfinite)
+        count = max((column.rows for column in columns.values()), default=0)
+        self._shards.add(columns, range(self._rows, self._rows + count), {})
+        self._rows += count
 
     def __enter__(self) -> "LatentWriter":
         if self._shards is not None:
-            raise LatentsError(f"This writer of {self._folder.path} is already open. Use one `with` block.")
+            raise LatentsError(f"This writer of {self._folder.label} is already open. Use one `with` block.")
         finished_rows = self._folder.finished_rows(None) if self._resume else None
         self._was_finished = finished_rows is not None
         if finished_rows is not None:
             self._rows = finished_rows
             return self
-        progress = self._folder.begin(rows=None, overwrite=self._overwrite, resume=self._resume)
-        self._rows = sum(shard.rows for shard in progress.shards)
-        self._shards = ShardWriter(self._folder, progress.fields, self._shard_size, self._allow_nonfinite)
+        progress = self._begin()
+        self._rows = progress.stop
+        self._shards = ShardWriter(self._folder, progress.fields, self._shard_size)
         return self
 
     def __exit__(
@@ -97,3 +106,6 @@ class LatentWriter:
                     shards.close()
         finally:
             self._folder.release()
+
+    def _begin(self) -> Progress:
+        return self._folder.begin(None, Progress.before_first_gap if self._resume else None)

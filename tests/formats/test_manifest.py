@@ -1,4 +1,4 @@
-"""Reading our own format, and the promise that version 1 stays readable."""
+"""Reading our own format, and the promise that versions 1 and 2 stay readable."""
 
 import json
 import os
@@ -14,10 +14,12 @@ import torch
 from lightning_latents import LatentDataset, LatentsError, LatentWriter, Source
 from lightning_latents.dataset.source import open_source
 from lightning_latents.formats.latents.manifest import MANIFEST
+from tests.writing.corpus import precompute, stored, undisturbed
 from tests.writing.rows import batch_of, read_rows, rows_of, snapshot
 
 # Written once by `write_version_1`. Users hold such folders, so these files never change.
 VERSION_1 = Path(__file__).parent / "manifest_v1"
+VERSION_2 = Path(__file__).parent / "manifest_v2"  # likewise, by `write_version_2`
 PROVENANCE = {"encoder": "ramp", "revision": "1", "scale": 0.125}
 SHARDS = [f"{row:012d}.latents.safetensors" for row in (0, 4, 8)]
 
@@ -35,6 +37,12 @@ def write_version_1(path):
     with LatentWriter(path, provenance=PROVENANCE, shard_size=800) as writer:
         for ids in (range(4), range(4, 8), range(8, 11)):
             writer.write(every_kind_of(ids))
+    return path
+
+
+def write_version_2(path):
+    """Rows are skipped within a shard, between two, and at the end. `text` holds lists of arrays."""
+    precompute(path, 12, bucketed=False, provenance=PROVENANCE, shard_size=900)
     return path
 
 
@@ -60,6 +68,26 @@ def test_version_1_gives_its_rows_and_its_fingerprint(data):
 
 def test_the_writer_still_writes_version_1(tmp_path):
     assert snapshot(write_version_1(tmp_path)) == snapshot(VERSION_1)
+
+
+def test_version_2_gives_its_rows_and_their_inputs():
+    assert stored(VERSION_2, expect=PROVENANCE) == undisturbed(12)
+    assert LatentDataset(Source(VERSION_2, fields=["_input"]))[:]["_input"].tolist() == [0, 1, 2, 3, 4, 6, 8, 9, 10]
+    assert open_source(Source(VERSION_2)).fingerprint == "5d57cd9355b3918e"
+
+
+def test_the_writer_still_writes_version_2(tmp_path):
+    assert snapshot(write_version_2(tmp_path)) == snapshot(VERSION_2)
+
+
+@pytest.mark.parametrize(
+    ("skipped", "message"),
+    [([5, 11], "starts at row 8, not 7"), ([5, 8, 11], "at a skipped row"), ([5, 7, 12], "beyond"), ([5, 5], "twice")],
+)
+def test_a_list_of_skipped_rows_that_does_not_fit_the_shards_is_refused(tmp_path, skipped, message):
+    entries = [{"input": row, "reason": ""} for row in skipped]
+    with pytest.raises(LatentsError, match=f"is damaged: .*{message}"):
+        read_rows(edit(shutil.copytree(VERSION_2, tmp_path / "data"), lambda found: found.update(skipped=entries)))
 
 
 def test_any_changed_value_changes_the_fingerprint(tmp_path):
@@ -89,8 +117,8 @@ def test_keys_of_a_later_release_are_passed_over_but_not_its_version(data):
             entry["later"] = [1]
 
     assert read_rows(edit(data, add_keys)) == ROWS
-    with pytest.raises(LatentsError, match=r"version 2.*up to 1.*Upgrade"):
-        read_rows(edit(data, lambda manifest: manifest.update(version=2)))
+    with pytest.raises(LatentsError, match=r"version 3.*up to 2.*Upgrade"):
+        read_rows(edit(data, lambda manifest: manifest.update(version=3)))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -3,12 +3,13 @@
 import http.client
 import socket
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 FAULTS = ("500", "503", "429", "drop", "stall", "stall in body", "cut body", "short body")
+UPLOAD_FAULTS = ("500", "drop", "cut upload", "lost answer")
 
 
 @dataclass
@@ -65,7 +66,7 @@ def serving(server):
 
 
 class Proxy(Quiet):
-    """`fault(request)` gives None, one of `FAULTS`, a status, "flip", "echo" or "slow down"."""
+    """`fault(request)` gives None, one of `FAULTS` or `UPLOAD_FAULTS`, a status, "flip", "echo" or "slow down"."""
 
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), _Forward)
@@ -88,6 +89,7 @@ class _Forward(Handler):
     def do_GET(self):
         key = unquote(urlsplit(self.path).path).lstrip("/").partition("/")[2]
         request = Request(self.command, key, "Range" in self.headers, self.headers["Authorization"])
+        upload = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append(request)
         fault = self.server.fault(request)
         if fault == "echo":  # as S3 does when a signature is wrong
@@ -100,7 +102,14 @@ class _Forward(Handler):
         if fault in ("drop", "stall"):
             return self._hang_up(stall=fault == "stall")
 
-        status, headers, body = self._ask_upstream()
+        if fault == "cut upload":
+            with closing(http.client.HTTPConnection("127.0.0.1", self.server.upstream, timeout=60)) as connection:
+                connection.request(self.command, self.path, upload[: len(upload) // 2], dict(self.headers))
+            return self._hang_up(stall=False)
+
+        status, headers, body = self._ask_upstream(upload)
+        if fault == "lost answer":
+            return self._hang_up(stall=False)
         if fault == "flip":
             body = body[:-1] + bytes([body[-1] ^ 1])
         elif fault and body:
@@ -111,10 +120,12 @@ class _Forward(Handler):
         self.answer(status, headers, body)
         return self._hang_up(stall=fault == "stall in body") if fault in ("stall in body", "cut body") else None
 
-    def _ask_upstream(self):
+    do_PUT = do_POST = do_DELETE = do_GET
+
+    def _ask_upstream(self, upload):
         connection = http.client.HTTPConnection("127.0.0.1", self.server.upstream, timeout=60)
         try:
-            connection.request(self.command, self.path, headers=dict(self.headers))
+            connection.request(self.command, self.path, upload or None, dict(self.headers))
             response = connection.getresponse()
             body = response.read()
         finally:

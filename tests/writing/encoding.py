@@ -41,6 +41,12 @@ def trainer_for(callback, **options):
     return Trainer(accelerator="cpu", callbacks=[callback], **{"devices": 1} | quiet | options)
 
 
+def predict(path, loader, step=None, trainer=None, **options):
+    encoder = Encoder(step)
+    assert trainer_for(PrecomputeLatents(path, **options), **trainer or {}).predict(encoder, loader) is None
+    return encoder.batches
+
+
 def encode(path, count, fault=None, options=None):
     """One rank's run. Returns the rows that it loaded, and the batches that it encoded."""
     rank, world_size, per_node = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))

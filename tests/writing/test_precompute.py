@@ -13,15 +13,9 @@ from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
 from lightning_latents import LatentDataset, LatentLoader, LatentsError, PrecomputeLatents, SkipRow, Source
 from lightning_latents.cli import main
 from lightning_latents.formats.latents.manifest import MANIFEST
-from lightning_latents.trainer.precompute.inputs import Batches
-from tests.writing.encoding import Encoder, Numbers, trainer_for
+from lightning_latents.trainer.precompute.batches import Batches
+from tests.writing.encoding import Encoder, Numbers, predict, trainer_for
 from tests.writing.rows import batch_of, expected_rows, read_rows, rows_of, snapshot, write_rows
-
-
-def predict(path, loader, step=None, trainer=None, **options):
-    encoder = Encoder(step)
-    assert trainer_for(PrecomputeLatents(path, **options), **trainer or {}).predict(encoder, loader) is None
-    return encoder.batches
 
 
 def numbers(count=10, **options):
@@ -122,7 +116,8 @@ class OwnIteration(DataLoader):
         (numbers(0), "no rows"),
         ([numbers(), numbers()], "one DataLoader"),
         (numbers(sampler=SubsetRandomSampler([1, 2])), "cannot follow a SubsetRandomSampler"),
-        (DataLoader(Numbers(4), batch_sampler=[[0, 3], [1, 2]]), "cannot follow a list"),
+        (DataLoader(Numbers(4), batch_sampler=[[0, 4], [1, 2]]), r"from 0 to 3, but the list gives the batch \[0, 4\]"),
+        (DataLoader(Numbers(4), batch_sampler=[[(0, 256)]]), "needs row numbers"),
         (OwnIteration(Numbers(4)), "its own __iter__"),
     ],
 )
@@ -157,15 +152,15 @@ def test_a_latent_loader_gives_the_missing_rows_of_several_sources(tmp_path, num
     assert read_rows(tmp_path / "out") == expected_rows(range(20, 60, 2))
 
 
-def test_a_skipped_row_is_an_error(tmp_path):
+def test_a_row_that_a_transform_skips_is_left_out(tmp_path):
     def skip_five(row):
         if row["id"] == 5:
             raise SkipRow
         return row
 
     dataset = LatentDataset(write_rows(tmp_path / "in", 8))
-    with pytest.raises(LatentsError, match=r"skipped row 5 .*PrecomputeLatents.*exclude="):
-        predict(tmp_path / "out", LatentLoader(dataset, batch_size=4, mode="eval", eval_transform=skip_five))
+    predict(tmp_path / "out", LatentLoader(dataset, batch_size=4, mode="eval", eval_transform=skip_five))
+    assert read_rows(tmp_path / "out") == expected_rows([0, 1, 2, 3, 4, 6, 7])
 
 
 def test_the_command_encodes_from_a_config(tmp_path, monkeypatch):

@@ -96,7 +96,7 @@ def test_ranks_that_lightning_starts_itself(tmp_path):
 
 
 def encode_stored_rows(path):
-    data = LatentDataModule(predict=path / "in", batch_size=4, bucket_by="tokens")
+    data = LatentDataModule(predict=path / "in", batch_size=4)
     trainer = trainer_for(PrecomputeLatents(path / "out"), devices=3, strategy="ddp", enable_progress_bar=True)
     trainer.predict(encoder := Encoder(), data)
     return encoder.batches

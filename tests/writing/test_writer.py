@@ -1,6 +1,7 @@
 import hashlib
 import json
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -219,7 +220,10 @@ def test_expect_checks_the_provenance(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"path": "s3://bucket/latents"}, "not a URL"),
+        ({"path": "https://example.com/latents"}, "starts with s3://"),
+        ({"path": Path("s3://bucket/latents")}, "Give the URL as a string"),
+        ({"path": "s3://bucket/latents", "storage_options": {"secret_access_key": "x"}}, "must not hold"),
+        ({"storage_options": {"region": "eu-west-1"}}, "is for a URL"),
         ({"path": ""}, "path of a folder"),
         ({"provenance": "vae"}, "must be a mapping"),
         ({"provenance": {"scale": torch.ones(1)}}, "only strings, numbers"),

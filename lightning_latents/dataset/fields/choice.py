@@ -10,6 +10,7 @@ from lightning_latents.dataset.batch.tensors import join_pieces, shape_of
 from lightning_latents.dataset.fields.declared import options_of
 from lightning_latents.dataset.fields.factory import field_reader
 from lightning_latents.dataset.fields.field import Values, merge_types, merge_values
+from lightning_latents.dataset.fields.lists import list_reader
 from lightning_latents.dataset.source import OpenSource
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.base import Cells
@@ -27,7 +28,9 @@ class ChoiceReader:
         self.choice = choice
         self._source = source
         self._output = output
-        self._readers = [field_reader(source, output, option, sample) for option in options_of(choice)]
+        options = options_of(choice)
+        self._lists = list_reader(source, options[0], sample) if choice.axis == 0 else None
+        self._readers = [self._lists or field_reader(source, output, option, sample) for option in options]
         self._key = hash_text(f"field {output}" if choice.group is None else f"group {choice.group}")
         self.stored_names = [name for reader in self._readers for name in reader.stored_names]
         types = {f"option {number}": reader.type for number, reader in enumerate(self._readers)}
@@ -41,6 +44,10 @@ class ChoiceReader:
         if axis is None:
             counts = np.full(len(rows), len(self._readers))
             return self._read_options(rows, self._draw(rows, seeds, counts, seen))
+        if self._lists:
+            counts, arrays = self._lists.split(rows)
+            self._check_counts(rows, counts, Cells(arrays.spans))
+            return self._lists.take(rows, counts, arrays, self._draw(rows, seeds, counts, seen))
         values = self._readers[0].read(rows)
         counts = _count_variants(values, axis)
         self._check_counts(rows, counts, values)
@@ -51,6 +58,10 @@ class ChoiceReader:
 
     def variants(self, rows: Ints) -> list[Values]:
         """These rows once for each option. The slices along an axis have one shape, so the first stands for all."""
+        if self._lists:  # but not those of a list
+            counts, arrays = self._lists.split(rows)
+            self._check_counts(rows, counts, Cells(arrays.spans))
+            return [self._lists.take(rows, counts, arrays, pick % counts) for pick in range(counts.max())]
         if self.choice.axis is not None:
             return [self.read(rows, None, {})]
         return [self._read_options(rows, np.full_like(rows, option)) for option in range(len(self._readers))]

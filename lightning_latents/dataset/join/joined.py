@@ -1,5 +1,6 @@
 """A source's table and the tables that are joined to it, read as one."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -156,6 +157,18 @@ def join_tables(table: Table, source: Source) -> list[JoinedTable]:
         table = JoinedTable(table, other, match, join)
         joined.append(table)
     return joined
+
+
+def skipped_by_joins(joins: Sequence[JoinedTable], parts: int) -> Ints:
+    """The rows whose input a joined table has skipped. `flatten` has cut each row into `parts`."""
+    rows = np.empty(0, np.int64)
+    for joined in joins:
+        skipped = joined.match.skipped_rows
+        if len(skipped):
+            note = f"{joined.other.label} has skipped {len(skipped):,} rows of {joined.label}, so they are left out."
+            logging.getLogger("lightning_latents").warning(note)
+        rows = np.union1d(rows, skipped)
+    return (rows[:, None] * parts + np.arange(parts)).reshape(-1)
 
 
 def beside(source: Source, path: Any) -> Source:

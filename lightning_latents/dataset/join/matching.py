@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from lightning_latents.arrays import Ints, Mask
 from lightning_latents.config import Join, Source
+from lightning_latents.dataset.join.inputs import SharedRows, shared_rows
 from lightning_latents.dataset.join.keys import as_keys, can_be_keys, cut_keys, find_keys, only_counts, read_keys, show
 from lightning_latents.dataset.join.names import KEY, ROW
 from lightning_latents.dataset.join.position import OrderCheck, has_evidence
@@ -31,6 +32,7 @@ class Match:
 
     key_column: str | None = None  # the other table's
     unmatched = 0  # the number of rows that have no match
+    skipped_rows: Ints = np.empty(0, np.int64)  # those whose input the other table's writer skipped
     identity = "by position"
 
     def __init__(self, repeated: Sequence[str] = ()) -> None:
@@ -87,6 +89,25 @@ class KeyMatch(Match):
         return [self._found.files]
 
 
+class InputMatch(Match):
+    """A match by the place in the input, where a writer has skipped some."""
+
+    def __init__(self, ours: SharedRows, theirs: SharedRows, repeated: Sequence[str]) -> None:
+        super().__init__(repeated)
+        self.skipped_rows = ours.left_out
+        self.identity = f"{ours.identity([])} {theirs.identity([])}"
+        self._theirs = theirs
+
+    def their_rows(self, rows: Ints) -> Ints:
+        before = np.searchsorted(self.skipped_rows, rows)
+        lost = rows[before != np.searchsorted(self.skipped_rows, rows, side="right")]
+        if len(lost):
+            raise LatentsError(
+                f"{self._theirs.label} has skipped row {lost[0]} of its source, so it has no value there."
+            )
+        return self._theirs.selection.rows(rows - before)
+
+
 def match_rows(
     table: Table, other: Table, join: Join, our_field: str | None, columns: Collection[str], source: Source
 ) -> Match:
@@ -97,6 +118,9 @@ def match_rows(
             raise LatentsError(
                 f"{other.label} is joined by position, so key_pattern has no keys to cut. Set Join(key=)."
             )
+        shared = None if isinstance(other, SharedRows) else shared_rows(table, other)
+        if shared:
+            return InputMatch(*shared, match_rows(*shared, join, our_field, columns, source).repeated)
         matcher.check_lengths()
         if join.key == ROW or not has_evidence(table, other):
             return Match()

@@ -27,8 +27,9 @@ from lightning_latents.storage.cache.cache import Cache
 _VERSION = 1  # of the meaning of filters
 
 
-def select_rows(source: Source, table: Table, where: Expression | None) -> Kept:
-    kept = _listed(source, table)
+def select_rows(source: Source, table: Table, where: Expression | None, absent: Ints) -> Kept:
+    """`absent` are rows that are left out whatever the source says."""
+    kept = _listed(source, table, absent)
     if where is None:
         return kept
     listed = f"{table.rows} {kept.selection.count} {kept.checksum}"
@@ -43,11 +44,11 @@ def select_rows(source: Source, table: Table, where: Expression | None) -> Kept:
     return keep_cached(Cache.of(source), key, passing)
 
 
-def _listed(source: Source, table: Table) -> Kept:
+def _listed(source: Source, table: Table, absent: Ints) -> Kept:
     """The rows that `rows` and `exclude` keep."""
-    if source.rows is None and source.exclude is None:
+    if source.rows is None and source.exclude is None and not len(absent):
         return keep_all(table.rows)
-    left_out = np.empty(0, np.int64) if source.exclude is None else listed_rows(source, "exclude", table)
+    left_out = absent if source.exclude is None else np.union1d(absent, listed_rows(source, "exclude", table))
     if source.rows is None:
         rows = left_out
         kept = keep_all_but(table.rows, left_out)

@@ -4,12 +4,32 @@ import posixpath
 from collections.abc import Sequence
 
 from lightning_latents.errors import LatentsError, examples
-from lightning_latents.formats.latents.table import ManifestTable, has_manifest, is_own_file
-from lightning_latents.storage.files.location import Location
+from lightning_latents.formats.latents.manifest import MANIFEST, UNFINISHED, is_own_file
+from lightning_latents.formats.latents.table import ManifestTable
+from lightning_latents.formats.names import format_of
+from lightning_latents.formats.registry import FILE_FORMATS
+from lightning_latents.storage.files.base import Folder
+from lightning_latents.storage.files.location import Location, natural_key
 
 
 def find(location: Location) -> str | None:
-    return ManifestTable.format if has_manifest(location) else None
+    """Also where the manifest is yet to come or was lost."""
+    folder = location.folder
+    if location.names is not None:
+        is_ours = any(map(is_own_file, location.names))
+    else:
+        is_ours = bool(folder.find(MANIFEST) or datasets_in(folder) or any(map(is_own_file, folder.children()[1])))
+    return ManifestTable.format if is_ours else None
+
+
+def datasets_in(folder: Folder) -> list[str]:
+    """The sub-folders in natural order, if each is a dataset and no other data lies beside them."""
+    folders, files = folder.children()
+    if not all(folder.find(f"{name}/{MANIFEST}") or folder.find(f"{name}/{UNFINISHED}") for name in folders):
+        return []
+    if not folders or any(is_own_file(name) or format_of(name) in FILE_FORMATS for name in files):
+        return []
+    return sorted(folders, key=natural_key)
 
 
 def refuse_parent(location: Location, names: Sequence[str]) -> None:
@@ -17,5 +37,5 @@ def refuse_parent(location: Location, names: Sequence[str]) -> None:
     if folders:
         raise LatentsError(
             f"The files in {location.label} belong to separate datasets ({examples(folders)}). "
-            "Give each folder as a source of its own."
+            "Give each folder as a source of its own, or put the datasets in a folder that holds no other data."
         )

@@ -6,7 +6,8 @@ Every later release must open what this one wrote. A change of meaning needs a n
 import json
 import math
 import re
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,10 +15,11 @@ from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError
 
 FORMAT = "lightning-latents"
-VERSION = 1
+VERSION = 2  # the newest. A dataset gets the oldest version that can describe it.
 MANIFEST = "latents-manifest.json"
 UNFINISHED = "latents-unfinished.json"
 SHARD_SUFFIX = ".latents.safetensors"
+_OWN_ENDINGS = (SHARD_SUFFIX, f"/{MANIFEST}", f"/{UNFINISHED}")
 # An uneven field has two more tensors, named by these suffixes.
 OFFSETS = ":offsets"
 SHAPES = ":shapes"
@@ -39,18 +41,21 @@ SAFETENSORS_DTYPES = {
 _LARGEST_COUNT = 2**50
 # safetensors' own limit.
 _LARGEST_HEADER = 100_000_000
+_MOST_AXES = 32
 
 
 @dataclass(frozen=True)
 class FieldSpec:
     """The type of a field, as the manifest records it.
 
-    `shape` is a row's, and an uneven array has None for every axis. Other kinds have neither dtype nor shape.
+    `shape` is a row's, and an uneven array has None for every axis. Other kinds have no shape, and are stored
+    as bytes. Of those, a list of "arrays" has their `dtype` and their number of `axes`.
     """
 
-    kind: Literal["array", "text", "bytes", "json"]
+    kind: Literal["array", "arrays", "text", "bytes", "json"]
     dtype: str | None = None
     shape: tuple[int | None, ...] | None = None
+    axes: int = 0
 
     @property
     def fixed_shape(self) -> tuple[int, ...] | None:
@@ -59,10 +64,16 @@ class FieldSpec:
         return tuple(size or 0 for size in self.shape)
 
     @property
+    def tensor_dtype(self) -> str:
+        return str(self.dtype) if self.kind == "array" else "uint8"
+
+    @property
     def item_size(self) -> int:
-        return ITEM_SIZES[self.dtype or "uint8"]
+        return ITEM_SIZES[self.tensor_dtype]
 
     def __str__(self) -> str:
+        if self.kind == "arrays":
+            return f"lists of {self.axes}-dimensional {self.dtype}"
         if self.shape is None:
             return self.kind
         if self.fixed_shape is None:
@@ -78,7 +89,7 @@ class Shard:
     """One shard's entry in the manifest."""
 
     file: str
-    first_row: int
+    first_row: int  # its place in the input, where skipped rows count too
     rows: int
     size: int
     sha256: str
@@ -94,19 +105,39 @@ class Manifest:
     fields: Fields
     provenance: Mapping[str, Any]
     shards: tuple[Shard, ...]
+    skipped: Mapping[int, str]  # the place in the input of each row that was left out, and the reason
+
+    @property
+    def rows(self) -> int:
+        return sum(shard.rows for shard in self.shards)
+
+    @property
+    def inputs(self) -> int:
+        return self.rows + len(self.skipped)
 
     def to_bytes(self) -> bytes:
-        """The part that people read is indented, and each shard has one line."""
+        """The part that people read is indented, and each shard and skipped row has one line."""
+        is_version_1 = not self.skipped and all(field.kind != "arrays" for field in self.fields.values())
         head = {
             "format": FORMAT,
-            "version": VERSION,
-            "rows": sum(shard.rows for shard in self.shards),
+            "version": 1 if is_version_1 else 2,
+            "rows": self.rows,
             "provenance": self.provenance,
             "fields": fields_to_json(self.fields),
         }
-        shards = ",\n".join(f"    {json.dumps(vars(shard))}" for shard in self.shards)
-        unclosed_head = json.dumps(head, indent=2).removesuffix("\n}")
-        return f'{unclosed_head},\n  "shards": [\n{shards}\n  ]\n}}\n'.encode()
+        parts = [json.dumps(head, indent=2).removesuffix("\n}"), _listed("shards", map(vars, self.shards))]
+        if not is_version_1:
+            parts.append(_listed("skipped", skipped_to_json(self.skipped)))
+        return (",\n".join(parts) + "\n}\n").encode()
+
+
+def _listed(key: str, entries: Iterable[object]) -> str:
+    lines = ",".join(f"\n    {json.dumps(entry)}" for entry in entries)
+    return f'  "{key}": [{lines}\n  ]'
+
+
+def skipped_to_json(skipped: Mapping[int, str]) -> list[dict[str, Any]]:
+    return [{"input": row, "reason": skipped[row]} for row in sorted(skipped)]
 
 
 def fields_to_json(fields: Fields) -> list[dict[str, Any]]:
@@ -115,6 +146,8 @@ def fields_to_json(fields: Fields) -> list[dict[str, Any]]:
         entry: dict[str, Any] = {"name": name, "kind": field.kind}
         if field.shape is not None:
             entry |= {"dtype": field.dtype, "shape": list(field.shape)}
+        elif field.kind == "arrays":
+            entry |= {"dtype": field.dtype, "axes": field.axes}
         entries.append(entry)
     return entries
 
@@ -124,7 +157,7 @@ def tensor_types(fields: Fields, rows: int) -> dict[str, tuple[str, tuple[int, .
     types: dict[str, tuple[str, tuple[int, ...] | None]] = {}
     for name, field in fields.items():
         fixed = field.fixed_shape
-        types[name] = (field.dtype or "uint8", None if fixed is None else (rows, *fixed))
+        types[name] = (field.tensor_dtype, None if fixed is None else (rows, *fixed))
         if fixed is None:
             types[name + OFFSETS] = ("int64", (rows + 1,))
             if field.shape is not None:
@@ -165,15 +198,20 @@ def parse_manifest(content: bytes, label: str) -> Manifest:
         fields = parse_fields(stored["fields"])
         shards = tuple(parse_shard(entry, fields) for entry in stored["shards"])
         _require(len({shard.file for shard in shards}) == len(shards), "it lists a file twice")
+        skipped = parse_skipped(stored["skipped"]) if version > 1 else {}
+        inputs = sorted(skipped)
         rows = 0
         for shard in shards:
-            _require(shard.first_row == rows, f"{shard.file!r} starts at row {shard.first_row}, not {rows}")
+            first_row = rows + bisect_left(inputs, shard.first_row + 1)
+            _require(shard.first_row not in skipped, f"{shard.file!r} starts at a skipped row")
+            _require(shard.first_row == first_row, f"{shard.file!r} starts at row {shard.first_row}, not {first_row}")
             rows = _count(rows + shard.rows)
+        _require(max(inputs, default=-1) < rows + len(inputs), "it lists a skipped row beyond its end")
         _require(rows == _count(stored["rows"]), f"it counts {stored['rows']} rows, but its shards hold {rows}")
     except PARSE_ERRORS as error:
         problem = f"the key {error} is missing" if isinstance(error, KeyError) else str(error)
         raise LatentsError(f"{label} is damaged: {problem[:300]}. Restore it, or write the dataset again.") from error
-    return Manifest(fields, stored["provenance"], shards)
+    return Manifest(fields, stored["provenance"], shards, skipped)
 
 
 # What `parse_fields` and `parse_shard` raise for JSON of another form.
@@ -189,10 +227,14 @@ def parse_fields(stored: Any) -> dict[str, FieldSpec]:
         if kind in ("text", "bytes", "json"):
             fields[name] = FieldSpec(kind)
             continue
-        _require(kind == "array", f"field {name!r} has the kind {kind!r}")
+        _require(kind in ("array", "arrays"), f"field {name!r} has the kind {kind!r}")
         _require(entry["dtype"] in SAFETENSORS_DTYPES, f"field {name!r} has the dtype {entry['dtype']!r}")
+        if kind == "arrays":
+            _require(0 < _count(entry["axes"]) <= _MOST_AXES, f"field {name!r} has {entry['axes']} axes")
+            fields[name] = FieldSpec(kind, entry["dtype"], axes=entry["axes"])
+            continue
         shape = entry["shape"]
-        _require(isinstance(shape, list) and len(shape) <= 32, f"field {name!r} has the shape {shape!r}")
+        _require(isinstance(shape, list) and len(shape) <= _MOST_AXES, f"field {name!r} has the shape {shape!r}")
         if any(size is not None for size in shape):
             _count(math.prod(max(_count(size), 1) for size in shape))
         fields[name] = FieldSpec(kind, entry["dtype"], tuple(shape))
@@ -215,6 +257,17 @@ def parse_shard(entry: Any, fields: Fields) -> Shard:
             raise ValueError(f"{name!r} needs {needed} bytes of the {size} in {file!r}, not bytes {start} to {stop}")
         tensors[name] = (start, stop)
     return Shard(file, first_row, rows, size, sha256, tag, data_start, tensors)
+
+
+def parse_skipped(stored: Any) -> dict[int, str]:
+    skipped = {_count(entry["input"]): str(entry["reason"]) for entry in stored}
+    _require(len(skipped) == len(stored), "it lists a skipped row twice")
+    return skipped
+
+
+def is_own_file(name: str) -> bool:
+    """Whether a file belongs to a dataset in this format, finished or not."""
+    return name.endswith(_OWN_ENDINGS) or name in (MANIFEST, UNFINISHED)
 
 
 def is_reserved(name: str) -> bool:

@@ -1,107 +1,34 @@
-"""Our own format: safetensors shards and a JSON manifest. Opening reads the manifest alone."""
+"""The table of our own format: safetensors shards and a JSON manifest."""
 
 import json
 import math
-import posixpath
 from collections.abc import Iterable, Sequence
 from functools import partial
 
 import numpy as np
 
 from lightning_latents.arrays import Ints
-from lightning_latents.config import Source
-from lightning_latents.errors import LatentsError, examples
+from lightning_latents.errors import LatentsError
 from lightning_latents.formats.base import Cells, Checksum, FileSeries, StoredField, Table
 from lightning_latents.formats.checksums import shard_checksums
+from lightning_latents.formats.latents.array_lists import ArrayLists
 from lightning_latents.formats.latents.manifest import (
     MANIFEST,
     OFFSETS,
     SHAPES,
-    SHARD_SUFFIX,
-    UNFINISHED,
     Fields,
     FieldSpec,
     Manifest,
     Shard,
-    parse_manifest,
     shard_header,
 )
 from lightning_latents.storage.cache.shard import CachedShard
-from lightning_latents.storage.files.base import File, Folder, LocalFolder
+from lightning_latents.storage.files.base import File, Folder
 from lightning_latents.storage.files.fileset import FileSet
-from lightning_latents.storage.files.location import Location
 from lightning_latents.storage.memory.maps import Map
-from lightning_latents.storage.memory.spans import out_of_range
+from lightning_latents.storage.memory.spans import Spans, out_of_range
 
-# Room for millions of shards.
-_LARGEST_MANIFEST = 2**30
-_OWN_ENDINGS = (SHARD_SUFFIX, f"/{MANIFEST}", f"/{UNFINISHED}")
-
-
-def is_own_file(name: str) -> bool:
-    """Whether a file belongs to a dataset in this format, finished or not."""
-    return name.endswith(_OWN_ENDINGS) or name in (MANIFEST, UNFINISHED)
-
-
-def has_manifest(location: Location) -> bool:
-    """True also where the manifest is yet to come or was lost, so that a part never opens as plain safetensors."""
-    if location.names is not None:
-        return any(map(is_own_file, location.names))
-    return location.folder.find(MANIFEST) is not None or any(map(is_own_file, location.folder.children()[1]))
-
-
-def open_manifest(location: Location, source: Source) -> Table:
-    """A folder or its manifest gives all rows. A list or glob of its shards gives theirs, in that order."""
-    folder = location.folder
-    chosen = [name for name in location.names or () if name != MANIFEST]
-    nested = sorted({posixpath.dirname(name) for name in chosen if "/" in name and is_own_file(name)})
-    if nested:
-        raise LatentsError(
-            f"The files chosen in {folder.label} belong to separate datasets ({examples(nested)}). "
-            "Give each folder as a source of its own."
-        )
-    manifest, manifest_file = _read_manifest(folder)
-    shards: Sequence[Shard] = manifest.shards
-    if chosen:
-        listed = {shard.file: shard for shard in shards}
-        strangers = [name for name in chosen if name not in listed]
-        if strangers:
-            raise LatentsError(
-                f"{manifest_file.label} does not list {examples(strangers)}. Give the folder, or only its shards."
-            )
-        shards = [listed[name] for name in chosen]
-    # A selection may leave out exactly the rows of a lost shard, so then a shard is missed only when it is read.
-    if source.rows is None and source.exclude is None and source.skip_rows is None:
-        _check_present(folder, shards)
-    files = [_ShardFile(folder, shard, manifest.fields) for shard in shards]
-    return ManifestTable(location.label if chosen else folder.label, manifest, shards, files)
-
-
-def _read_manifest(folder: Folder) -> tuple[Manifest, File]:
-    file = folder.find(MANIFEST)
-    if file is None and folder.find(UNFINISHED) is not None:
-        raise LatentsError(
-            f"{folder.label} is unfinished: its writer is still running, or was stopped. Wait for it, or run it again."
-        )
-    if file is None:
-        folder.raise_refusal()
-        raise LatentsError(
-            f"{folder.label} has no {MANIFEST}, which lists its shards and says how their bytes make rows. "
-            "Copy the manifest too, or write the dataset again."
-        )
-    if file.size > _LARGEST_MANIFEST:
-        raise LatentsError(f"{file.label} has {file.size:,} bytes, too many for a manifest. Restore it.")
-    return parse_manifest(file.read_index(), file.label), file
-
-
-def _check_present(folder: Folder, shards: Sequence[Shard]) -> None:
-    """An object store is asked for one listing, and not about each shard."""
-    if not folder.can_list():
-        return
-    listed = set() if isinstance(folder, LocalFolder) else set(folder.children()[1])
-    for shard in shards:
-        if shard.file not in listed:
-            folder.file(shard.file, shard.size)
+INPUT = "_input"  # the field that numbers the rows as the writer's input did, where some were skipped
 
 
 class _ShardFile(File):
@@ -166,11 +93,15 @@ class ManifestTable(Table):
 
     format = "latents"
 
-    def __init__(self, label: str, manifest: Manifest, shards: Sequence[Shard], files: Sequence[File]) -> None:
+    def __init__(self, label: str, folder: Folder, manifest: Manifest, shards: Sequence[Shard], skipped: Ints) -> None:
         self.label = label
         self.provenance = manifest.provenance
-        self.files = FileSet(files)
-        self.fields = {name: _stored_field(spec) for name, spec in manifest.fields.items()}
+        self.files = FileSet([_ShardFile(folder, shard, manifest.fields) for shard in shards])
+        self.skipped_inputs = skipped
+        fields = {name: _stored_field(spec) for name, spec in manifest.fields.items()}
+        if len(skipped):
+            fields.setdefault(INPUT, StoredField("array", "int64", (), by_default=False))
+        self.fields = fields
         self.shard_rows = np.array([shard.rows for shard in shards], np.int64)
         self._specs = manifest.fields
         self._digests = {number: ("sha256", shard.sha256) for number, shard in enumerate(shards)}
@@ -186,12 +117,13 @@ class ManifestTable(Table):
         shards, places = self.split(rows)
         cells = {}
         for name in names:
-            field = self._specs[name]
-            shape = field.fixed_shape
-            if shape is None:
+            field = self._specs.get(name)
+            if field is None:
+                cells[name] = Cells(Spans.of_rows(self._input_numbers(rows)))
+            elif field.fixed_shape is None:
                 cells[name] = self._locate_uneven(name, rows, shards, places)
             else:
-                stride = math.prod(shape) * field.item_size
+                stride = math.prod(field.fixed_shape) * field.item_size
                 offsets = self._starts[name][shards] + places * stride
                 cells[name] = Cells(self.files.spans(shards, offsets, stride))
         return cells
@@ -205,6 +137,11 @@ class ManifestTable(Table):
 
     def file_series(self, names: Sequence[str]) -> list[FileSeries]:
         return [FileSeries(names, self.files.files, (), self.sample(), "all")]
+
+    def _input_numbers(self, rows: Ints) -> Ints:
+        """With the inputs 1 and 2 skipped, row 1 is input 3."""
+        rows_before = self.skipped_inputs - np.arange(len(self.skipped_inputs))
+        return rows + np.searchsorted(rows_before, rows, side="right")
 
     def _locate_uneven(self, name: str, rows: Ints, shards: Ints, places: Ints) -> Cells:
         field = self._specs[name]
@@ -234,4 +171,6 @@ class ManifestTable(Table):
 def _stored_field(spec: FieldSpec) -> StoredField:
     if spec.kind == "json":
         return StoredField("object", decode=json.loads)
+    if spec.kind == "arrays":
+        return StoredField("object", decode=ArrayLists(str(spec.dtype), spec.axes), type_name="lists of arrays")
     return StoredField(spec.kind, spec.dtype, spec.fixed_shape)

@@ -20,7 +20,7 @@ from lightning_latents.loading.user_code.callables import BatchFunctions, seed_c
 from lightning_latents.loading.user_code.collate import collate
 from lightning_latents.loading.user_code.items import WholeBatch
 from lightning_latents.loading.user_code.packs import PackedRows
-from lightning_latents.loading.user_code.rows import Row, RowTransform
+from lightning_latents.loading.user_code.rows import Row, RowTransform, Skip
 from lightning_latents.order.hashing import hash_int
 from lightning_latents.transforms import RandomCrop
 
@@ -34,7 +34,7 @@ class Finished:
     batch: Any
     key: int  # for `reseed`
     seeds: torch.Tensor | None  # for `device_transforms`
-    skipped: Sequence[str]  # a note on each row that the transform skipped
+    skipped: Sequence[Skip]
     valid: torch.Tensor | None = None  # with `pad_eval`, in case the user's code has dropped it from the batch
     loss_weight: float | None = None
 

@@ -37,6 +37,18 @@ class Row:
         return {"_source": self.source, "_row": self.row, "_seed": self.seed, "_valid": self.valid}
 
 
+@dataclass(frozen=True)
+class Skip:
+    """A row that raised `SkipRow`."""
+
+    place: int  # in its batch
+    row: str  # in words
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.row}: {self.reason}" if self.reason else self.row
+
+
 class RowTransform:
     """Splits a batch into rows, and calls the transform, if there is one, on each."""
 
@@ -49,7 +61,7 @@ class RowTransform:
         self._wants_rng = self._function is not None and names_argument(self._function, "rng")
         self._items = Items(self._lanes.sources, reseed=options.reseed, has_transform=self._function is not None)
 
-    def __call__(self, located: Located, index: int, batch: Batch) -> tuple[list[Row], list[str]]:
+    def __call__(self, located: Located, index: int, batch: Batch) -> tuple[list[Row], list[Skip]]:
         """The batch's rows, of which there is at least one, and a note on each row that was skipped."""
         places = located.places(index)
         columns = (located.sources, located.rows, located.seeds, located.draws.valid, located.draws.indices)
@@ -65,8 +77,7 @@ class RowTransform:
                 kept.append(self._apply(row))
             except SkipRow as skip:
                 if row.valid:
-                    reason = f": {skip}" if skip.args else ""
-                    skipped.append(self._describe(row) + reason)
+                    skipped.append(Skip(row.place - places.start, self._describe(row), str(skip)))
                 if self._locator.training and not is_packed:
                     kept.append(self._substitute(located, row))
         if self._locator.training and is_packed:

@@ -11,7 +11,7 @@ from lightning_latents.storage.remote.connection import hub
 from lightning_latents.storage.remote.connection.clients import is_hub, is_web
 from lightning_latents.storage.remote.connection.failures import Cause, Failure
 from lightning_latents.storage.remote.connection.helpers import send
-from lightning_latents.storage.remote.connection.messages import Request, Stat
+from lightning_latents.storage.remote.connection.messages import Fetched, Request, Stat
 from lightning_latents.storage.remote.connection.retries import Attempts
 from lightning_latents.storage.remote.openings import shared_answer
 
@@ -39,6 +39,11 @@ class Store:
     @property
     def is_web(self) -> bool:
         return is_web(self.root)
+
+    @property
+    def timeout(self) -> float:
+        """The seconds of silence after which a request has failed."""
+        return float(json.loads(self.options)["timeout"])
 
     @property
     def is_hub(self) -> bool:
@@ -80,6 +85,18 @@ class Store:
                     raise self._changed(key, stat, now[0] if now else None) from None
                 attempts.pause_or_give_up(failure)
 
+    def fetch(self, key: str, span: tuple[int, int] | None = None) -> Fetched | None:
+        """An object as it is now, or some of its bytes, in one piece. None if there is no such object."""
+        parts = self._ask(Request(self.root, self.options, "fetch", key, span))
+        return parts[0] if parts else None
+
+    def put(self, key: str, content: bytes, mode: Any = None) -> None:
+        """The object appears whole or not at all. `mode` is "create", or the `Fetched.version` that it must replace."""
+        self._ask(Request(self.root, self.options, "put", key, content=content, mode=mode))
+
+    def delete(self, key: str) -> None:
+        self._ask(Request(self.root, self.options, "delete", key))
+
     def _read_once(self, key: str, stat: Stat, start: int, stop: int) -> Iterator[bytes]:
         span = None if (start, stop) == (0, stat.size) else (start, stop)
         parts = send(Request(self.root, self.options, "get", key, span, _tag_to_match(stat)))
@@ -104,12 +121,12 @@ class Store:
         return shared_answer(json.dumps(request), lambda: self._ask(request))
 
     def _ask(self, request: Request) -> list[Any]:
-        attempts = Attempts(self.url(request.key), self.retries)
+        attempts = Attempts(self.url(request.key), self.retries, "write" if request.writes else "read")
         while True:
             try:
                 return list(send(request))
             except Failure as failure:
-                if request.verb == "head" and failure.cause is Cause.MISSING:
+                if request.verb in ("head", "fetch", "delete") and failure.cause is Cause.MISSING:
                     return []
                 attempts.pause_or_give_up(failure)
 

@@ -21,7 +21,7 @@ def find_urls(
     urls: Sequence[str], options: Mapping[str, Any] | None, cache: Cache
 ) -> tuple[Folder, list[list[str]] | None]:
     """A folder, and for each URL the names in it that match, in no order. None stands for the whole folder."""
-    roots, keys = zip(*map(_split, urls), strict=True)
+    roots, keys = zip(*map(split_url, urls), strict=True)
     if len(set(roots)) > 1:
         raise LatentsError(f"The files lie in {examples(dict.fromkeys(roots))}. Give each as a source of its own.")
     store = pinned_store(roots[0], options) if is_hub(roots[0]) else Store.of(roots[0], options)
@@ -44,7 +44,8 @@ def find_urls(
     return folder, matches
 
 
-def _split(url: str) -> tuple[str, str]:
+def split_url(url: str) -> tuple[str, str]:
+    """The store's root, and the key."""
     if not is_url(url):
         raise LatentsError(f"{url} is a local path in a list of URLs. Give each as a source of its own.")
     if is_hub(url):

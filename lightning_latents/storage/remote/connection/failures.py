@@ -12,7 +12,7 @@ from enum import Enum, auto
 _STATUS = re.compile(r"status code: (\d{3})([A-Za-z ]*)")
 _CODE = re.compile(r"<Code>(\w{1,60})</Code>")
 _NETWORK_CAUSE = re.compile(r'message: "([^"]*)"|\b(TimedOut|IncompleteMessage|IncompleteBody|InvalidCertificate)\b')
-# We send no PUT or POST ourselves, so those go to a metadata or token service.
+# A reader sends no PUT or POST itself, so those go to a metadata or token service.
 _ASKING_FOR_CREDENTIALS = re.compile(
     r"Generic \w+ error: (Error performing list request: )?Error performing (token|PUT|POST)"
     r"|The operation lacked valid authentication credentials for path External"
@@ -65,13 +65,13 @@ class Failure(Exception):
         return self.reason
 
 
-def as_failure(error: Exception) -> Failure:
+def as_failure(error: Exception, writes: bool = False) -> Failure:
     """Translate what obstore raised."""
     if isinstance(error, Failure):
         return error
     summary, _, details = str(error).partition("\n\nDebug source:")
     failure = _refusal_by_server(summary) or _failure_without_answer(type(error).__name__, summary, details)
-    if not _ASKING_FOR_CREDENTIALS.match(summary):
+    if writes or not _ASKING_FOR_CREDENTIALS.match(summary):
         return failure
     may_pass = failure.cause in (Cause.NETWORK, Cause.RATE_LIMIT)
     return Failure(f"no credentials could be had ({failure.reason})", failure.cause if may_pass else Cause.CREDENTIALS)

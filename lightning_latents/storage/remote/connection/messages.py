@@ -1,7 +1,7 @@
 """What is asked of a store, and what it answers, whichever library makes the request."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 PIECE_BYTES = 2**20
 
@@ -14,21 +14,36 @@ class Stat(NamedTuple):
     modified: int  # in whole seconds, since headers carry no more
 
 
+class Fetched(NamedTuple):
+    """The bytes of an object, and its version as a conditional write takes it."""
+
+    content: bytes
+    version: dict[str, str]
+
+
 class Request(NamedTuple):
     """One request. Its answer comes in parts, which depend on the verb.
 
     - "head": a `Stat`.
     - "get": a `Stat`, and then pieces of bytes.
     - "list" (one level) and "walk" (all levels): pages of keys, each with its `Stat`, or with None for a folder.
+    - "fetch": a `Fetched`.
+    - "put" and "delete": none.
     - "commit": the commit that a revision on the Hugging Face hub stands for.
     """
 
     root: str  # the scheme, and the bucket, host or repository
     options: str  # as JSON
-    verb: Literal["head", "get", "list", "walk", "commit"]
+    verb: Literal["head", "get", "list", "walk", "fetch", "put", "delete", "commit"]
     key: str
     span: tuple[int, int] | None = None
     etag: str | None = None
+    content: bytes | None = None
+    mode: Any = None  # obstore's condition for a put: "create", or the version to replace
+
+    @property
+    def writes(self) -> bool:
+        return self.verb in ("put", "delete")
 
 
 def cut(pieces: Iterator[bytes], start: int, stop: int) -> Iterator[bytes]:

@@ -46,7 +46,8 @@ class Forbidden(LatentsError):
 class Attempts:
     """Counts the failures in a row of the requests for one URL."""
 
-    def __init__(self, url: str, retries: int) -> None:
+    def __init__(self, url: str, retries: int, action: str = "read") -> None:
+        self._action = action
         self._url = url
         self._retries = retries
         self._failures = 0
@@ -72,7 +73,7 @@ class Attempts:
         attempts = f" in {self._failures} attempts" if self._failures > 1 else ""
         way_out = failure.way_out or _way_out(failure.cause, self._url)
         error_class = Forbidden if failure.cause is Cause.FORBIDDEN else LatentsError
-        return error_class(f"Cannot read {self._url}{attempts}: {failure.reason}. {way_out}")
+        return error_class(f"Cannot {self._action} {self._url}{attempts}: {failure.reason}. {way_out}")
 
 
 def pause(seconds: float) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from lightning_latents.storage.remote.connection import hub
 from lightning_latents.storage.remote.connection.clients import client_for, is_hub, is_web
 from lightning_latents.storage.remote.connection.failures import Cause, Failure, as_failure
-from lightning_latents.storage.remote.connection.messages import PIECE_BYTES, Request, Stat, cut
+from lightning_latents.storage.remote.connection.messages import PIECE_BYTES, Fetched, Request, Stat, cut
 
 _KEYS_IN_A_PAGE = 1000
 # How a server says that it takes no HEAD. A URL that is signed for GET alone, as a redirect can give, is forbidden.
@@ -24,7 +24,7 @@ def answer(request: Request) -> Iterator[Any]:
             yield from _answer(client_for(request.root, request.options), request)
         return
     except Exception as error:
-        failure = as_failure(error)
+        failure = as_failure(error, request.writes)
     # A new one, raised out here, has no library's exception as its context, so none reaches a traceback.
     raise Failure(*failure.args)
 
@@ -36,6 +36,14 @@ def _answer(client: Any, request: Request) -> Iterator[Any]:
         yield _stat(client.head(request.key))
     elif request.verb == "get":
         yield from _get(client, request)
+    elif request.verb == "fetch":
+        result = client.get(request.key, options={"range": request.span} if request.span else {})
+        version = {name: result.meta[name] for name in ("e_tag", "version") if result.meta[name]}
+        yield Fetched(bytes(result.bytes()), version)
+    elif request.verb == "put":
+        client.put(request.key, request.content, mode=request.mode)
+    elif request.verb == "delete":
+        client.delete(request.key)
     elif request.verb == "list":
         listing = client.list_with_delimiter(request.key or None)
         yield [(key, None) for key in listing["common_prefixes"]]

@@ -11,9 +11,8 @@ import threading
 import weakref
 from pathlib import Path
 
-from lightning_latents.errors import LatentsError, warn
-
-LOCK = ".latents-lock"
+from lightning_latents.errors import warn
+from lightning_latents.writing.targets.base import LOCK, busy
 
 # A process's own record locks never conflict, and closing any descriptor of the file would drop them.
 _held: set[Path] = set()
@@ -34,10 +33,9 @@ class FolderLock:
 
     def __init__(self, folder: Path, *, join: bool) -> None:
         self._path = folder.resolve() / LOCK
-        busy = LatentsError(f"Another writer is at work in {folder}. Wait for it, end it, or choose another folder.")
         with _guard:
             if self._path in _held:
-                raise busy
+                raise busy(folder)
             descriptor = os.open(self._path, os.O_RDWR | (0 if join else os.O_CREAT), 0o666)
             _held.add(self._path)
         self._close = weakref.finalize(self, _release, self._path, descriptor)
@@ -53,7 +51,7 @@ class FolderLock:
                 warn(f"The file system of {folder} has no locks. Start no second writer there.")
         if not is_ours:
             self._close()
-            raise busy
+            raise busy(folder)
 
     def release(self, *, remove: bool = False) -> None:
         if remove and self._close.alive:

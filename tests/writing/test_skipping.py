@@ -1,0 +1,140 @@
+"""Bad inputs are left out and listed, and what is left still joins with other tables of the same input."""
+
+import json
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from lightning_latents import Join, LatentDataset, LatentsError, PrecomputeLatents, SkipRow, Source
+from lightning_latents.formats.latents.manifest import MANIFEST
+from tests.writing.corpus import precompute, skipped_in, stored, undisturbed
+from tests.writing.encoding import Numbers, predict
+from tests.writing.rows import batch_of, expected_rows, read_rows
+
+
+class Holes(Numbers):
+    def __init__(self, count, holes):
+        super().__init__(count)
+        self.holes = holes
+
+    def __getitem__(self, index):
+        if index in self.holes:
+            raise SkipRow
+        return super().__getitem__(index)
+
+
+def encode(path, count, holes, name="latent", **options):
+    """A folder with the input's index as `id`, and ten times that as `name`."""
+
+    def step(ids):
+        return {"id": torch.tensor(ids), name: torch.tensor(ids)[:, None].expand(-1, 2) * 10.0}
+
+    predict(path, DataLoader(Holes(count, holes), batch_size=4), step, **{"max_skipped": 1, "shard_size": 70} | options)
+    return path
+
+
+def column(source, name):
+    return LatentDataset(source)[:][name].tolist()
+
+
+@pytest.mark.parametrize("bucketed", [False, True])
+def test_bad_rows_are_left_out_and_listed_with_their_reasons(tmp_path, bucketed, caplog):
+    precompute(tmp_path, 45, bucketed=bucketed)
+    assert stored(tmp_path) == undisturbed(45)
+    assert json.loads((tmp_path / MANIFEST).read_text())["skipped"] == skipped_in(45)
+    assert "7 row(s) were left out" in caplog.text
+    assert column(Source(tmp_path, fields=["_input"]), "_input") == column(Source(tmp_path, fields=["id"]), "id")
+    assert precompute(tmp_path, 45, bucketed=bucketed) == ([], [])
+
+
+@pytest.mark.parametrize("holes", [{0, 1, 2, 3, 4}, {4, 5, 6, 7}, {3, 4, 11}, {7, 8, 9, 10, 11}])
+def test_holes_may_lie_at_the_ends_and_fill_whole_batches(tmp_path, holes):
+    encode(tmp_path, 12, holes)
+    kept = [row for row in range(12) if row not in holes]
+    assert column(tmp_path, "id") == column(Source(tmp_path / "*.safetensors", fields=["_input"]), "_input") == kept
+
+
+def test_too_many_are_an_error_and_a_rerun_tries_them_again(tmp_path):
+    with pytest.raises(LatentsError, match=r"3 of 20 rows .* max_skipped=0.1 .* row 5 \(SkipRow\), row 6"):
+        encode(tmp_path, 20, {5, 6, 13}, max_skipped=0.1)
+    assert column(encode(tmp_path, 20, {13}, max_skipped=0.1), "id") == [*range(13), *range(14, 20)]
+
+
+def test_a_higher_limit_keeps_what_was_stored(tmp_path):
+    with pytest.raises(LatentsError, match="max_skipped=0 allows"):
+        predict(tmp_path, DataLoader(Holes(8, {1}), batch_size=4), max_skipped=0)
+    assert predict(tmp_path, DataLoader(Holes(8, {1}), batch_size=4)) == [[4, 5, 6, 7]]
+
+
+def test_no_dataset_is_made_of_no_rows(tmp_path):
+    with pytest.raises(LatentsError, match="No rows were written"):
+        encode(tmp_path, 2, {0, 1})
+
+
+def test_nonfinite_rows_are_dropped_only_on_request(tmp_path):
+    def step(ids):
+        return batch_of(ids) | {"score": [{"value": float("inf") if row == 2 else 1, "note": "NaN"} for row in ids]}
+
+    with pytest.raises(LatentsError, match=r"'score' of row 2 holds NaN.*skip_nonfinite=True"):
+        predict(tmp_path, DataLoader(Numbers(4), batch_size=4), step)
+    predict(tmp_path, DataLoader(Numbers(4), batch_size=4), step, skip_nonfinite=True)
+    assert column(tmp_path, "id") == [0, 1, 3]
+    with pytest.raises(LatentsError, match="Choose one"):
+        PrecomputeLatents(tmp_path, skip_nonfinite=True, allow_nonfinite=True)
+
+
+class WholeBatches(Holes):
+    def __getitems__(self, indices):
+        return torch.tensor([self[index] for index in indices])
+
+
+def make_hole(worker_id):
+    get_worker_info().dataset.holes = {get_worker_info().dataset.count - 1}
+
+
+@pytest.mark.parametrize(
+    "loader",
+    [
+        DataLoader(WholeBatches(6, {5}), batch_size=4, collate_fn=torch.as_tensor),
+        DataLoader(Holes(6, set()), batch_size=4, num_workers=1, worker_init_fn=make_hole),
+    ],
+)
+def test_datasets_are_loaded_as_their_own_loader_would(tmp_path, loader):
+    predict(tmp_path, loader)
+    assert read_rows(tmp_path) == expected_rows(range(5))
+
+
+@pytest.mark.parametrize(("first", "second"), [({2}, {7}), ({2, 3}, set()), (set(), {0, 9}), ({1, 4}, {4, 8})])
+def test_a_second_encoder_joins_by_the_input(tmp_path, first, second):
+    source = Source(encode(tmp_path / "a", 10, first), join=encode(tmp_path / "b", 10, second, "text"))
+    rows = LatentDataset(source)[:]
+    assert rows["id"].tolist() == [row for row in range(10) if row not in first | second]
+    assert torch.equal(rows["text"], rows["latent"])
+
+
+def test_filters_see_only_the_rows_that_both_sides_have(tmp_path):
+    join = Join(encode(tmp_path / "b", 10, {7}, "text"), fields={"other": "id"})
+    source = Source(encode(tmp_path / "a", 10, {2}), join=join, where="other > 4", exclude=[8])
+    assert column(source, "id") == [5, 6, 8]
+
+
+def write_labels(path, ids):
+    path.write_text("id,label\n" + "".join(f"{row},{row + 100}\n" for row in ids))
+    return path
+
+
+def test_a_table_may_have_a_line_for_each_input_or_for_each_stored_row(tmp_path):
+    folder = encode(tmp_path / "a", 5, {1})
+    for name, ids in [("all.csv", range(5)), ("kept.csv", [0, 2, 3, 4])]:
+        assert column(Source(folder, join=write_labels(tmp_path / name, ids)), "label") == [100, 102, 103, 104]
+    with pytest.raises(LatentsError, match=r"With the skipped ones, .* has 5 rows, but .* has 6"):
+        LatentDataset(Source(folder, join=write_labels(tmp_path / "long.csv", range(6))))
+    with pytest.raises(LatentsError, match="speaks against joining them by position"):
+        LatentDataset(Source(folder, join=write_labels(tmp_path / "shuffled.csv", [4, 1, 3, 2, 0])))
+
+
+def test_a_folder_of_datasets_numbers_its_inputs_through(tmp_path):
+    encode(tmp_path / "weeks/1", 5, {4})
+    encode(tmp_path / "weeks/2", 5, {0, 2})
+    assert column(Source(tmp_path / "weeks", fields=["_input"]), "_input") == [0, 1, 2, 3, 6, 8, 9]
