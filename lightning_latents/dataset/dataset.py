@@ -79,7 +79,8 @@ class LatentDataset(Dataset[Batch]):
             return self._read_batch(indices) if len(indices) else {name: [] for name in self.schema}
         if get_worker_info() is not None:
             self._warn_of_ignored_settings()
-        return self._read_rows(self._checked([index]))[0]
+        row: Batch = self._read_rows(self._checked([index]))[0]
+        return row
 
     def __getitems__(self, indices: Sequence[int]) -> list[Batch]:
         """Many rows in one read. A stock `DataLoader` calls this."""

@@ -29,7 +29,7 @@ class Delivery:
         training: bool,
         device: torch.device | None,
         epoch_items: int,
-        on_skips: OnSkips | None,
+        on_skips: OnSkips | None = None,
     ) -> None:
         self._on_skips = on_skips
         self.pins = options.pin_memory and torch.cuda.is_available()

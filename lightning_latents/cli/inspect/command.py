@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _plot(path: Path, spreads: Sequence[list[Spread]]) -> None:
     """`spreads` has a list for each source."""
-    titled = {}
+    titled: dict[str, Spread] = {}
     for number, own in enumerate(spreads):
         titled |= {f"source {number}: {each.name}" if len(spreads) > 1 else each.name: each for each in own}
     if titled:

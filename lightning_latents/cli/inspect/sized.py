@@ -53,7 +53,7 @@ def _choose_files(source: Source) -> tuple[Source | None, list[str]]:
     if location.folder.is_remote:
         return None, []
     names = sorted(name for name in location.names or location.folder.walk() if format_of(name) in ARRAY_FORMATS)
-    refuse_mixed_splits(location.label, set(map(os.path.dirname, names)), "")
+    refuse_mixed_splits(location.label, sorted(set(map(os.path.dirname, names))), "")
     endings = Counter(match["ending"] for match in map(_SIZED_FILE.fullmatch, names) if match)
     if not endings or endings.most_common(1)[0][1] < 2:
         return None, []

@@ -95,7 +95,7 @@ class RunConfig:
 
 def _open_training_data(data: dict[str, Any], allow_import: bool) -> LatentDataset:
     train = build_datasets(data["train"], allow_import)
-    splits = Splits({"train": train}, data.get("val_fraction"), data.get("split_seed", 0))
+    splits = Splits({"train": train}, data.get("val_fraction"), data.get("split_seed", 0), data.get("split_by"))
     (dataset,) = splits.open("train")
     return dataset
 

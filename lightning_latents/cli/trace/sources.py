@@ -148,7 +148,7 @@ def _configured(facts: SourceFacts, settings: Settings, config: Lanes, place: in
             lanes[lane.bucket] = replace(lane, packing=packing, shares=shares)
             selections[lane.bucket] = config.selection(number)
     skipped = config.recipe.sources[place].skipped
-    return _Guess(lanes, selections, config.sources[place].table, skipped and skipped.digest)
+    return _Guess(lanes, selections, config.sources[place].table, skipped.digest if skipped else None)
 
 
 def _one_lane(selection: Selection, table: Table | None) -> _Guess:
@@ -171,7 +171,7 @@ def _unfiltered(facts: SourceFacts) -> Selection | None:
 def _with_skipped(guess: _Guess, facts: SourceFacts) -> _Guess | None:
     """The lanes with the `skip_rows` that they had, if those are known."""
     skipped = facts.skipped
-    if guess.skipped == (skipped and skipped.digest):
+    if guess.skipped == (skipped.digest if skipped else None):
         return guess
     listed = () if skipped is None else skipped.rows
     if listed is None:

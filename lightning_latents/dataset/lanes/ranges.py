@@ -88,7 +88,7 @@ def _truncated_length(buckets: Buckets, output: ValueType | None) -> float:
     if (pad.axis - buckets.axis) % len(output.shape or ()):
         return math.inf
     if pad.length == "bucket" and isinstance(buckets.edges, tuple):
-        return buckets.edges[-1]
+        return float(buckets.edges[-1])
     return pad.length if isinstance(pad.length, int) else math.inf
 
 

@@ -29,8 +29,8 @@ def indices_among(selection: Selection, sorted_rows: Ints) -> Ints:
     """The indices of those of these stored rows that are selected."""
     if not selection.count or not len(sorted_rows):
         return np.zeros(0, np.int64)
-    indices = np.minimum(selection.count_below(sorted_rows), selection.count - 1)
-    return indices[selection.rows(indices) == sorted_rows]
+    indices: Ints = np.minimum(selection.count_below(sorted_rows), selection.count - 1)
+    return np.compress(selection.rows(indices) == sorted_rows, indices)
 
 
 def without(selection: Selection, sorted_rows: Ints) -> Selection:

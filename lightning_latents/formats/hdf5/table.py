@@ -82,7 +82,8 @@ class _Hdf5Table(Table):
         return [origin, *copies] if origin in self._read_in_place or not copies else copies
 
     def file_of(self, row: int) -> str:
-        return self._origins[self._shard_origins[self.split(np.array([row]))[0][0]]].label
+        shards, _ = self.split(np.array([row]))
+        return self._origins[int(self._shard_origins[shards[0]])].label
 
     def sample(self) -> Iterable[bytes]:
         return sample_files(self._origins)

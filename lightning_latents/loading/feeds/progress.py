@@ -65,7 +65,7 @@ def _known_length(lanes: Lanes, options: Options) -> _Length | None:
     buckets = options.bucket_by
     if not isinstance(buckets, Buckets) or buckets.edges is None:
         return None
-    ranged = [name for name in buckets.by if name != BY_SOURCE][-1]
+    ranged = [name for name in field_names("by", buckets.by) if name != BY_SOURCE][-1]
     output = lanes.outputs.get(str(ranged))
     return _Length(str(ranged), buckets.axis, "bucket_by") if output and output.shape else None
 

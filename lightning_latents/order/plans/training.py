@@ -182,12 +182,13 @@ class TrainingPlan(Plan):
 
     def _step_of(self, lane: int, item: int) -> int | None:
         """It is None for an item that is passed over."""
-        number = bisect_right(self._course.stretches, item, key=lambda stretch: stretch.state.lanes[lane].count) - 1
-        step = None if number < 0 else self._course.stretches[number].step_of(lane, item)
+        stretches, first_steps, _ = self._course
+        number = bisect_right(stretches, item, key=lambda stretch: stretch.state.lanes[lane].count) - 1
+        step = None if number < 0 else stretches[number].step_of(lane, item)
         if step is None:
             return None
-        step += int(self._first_steps[number])
-        return step if step < self._first_steps[number + 1] else None
+        step += int(first_steps[number])
+        return step if step < first_steps[number + 1] else None
 
     def _split(self, steps: Ints) -> Iterator[tuple[Stretch, Ints, Ints | slice]]:
         """For each stretch that has some of these rising steps: its own numbers for them, and their places."""

@@ -25,11 +25,11 @@ class DeferredSpans(Spans):
         self._found: Spans | None = None
 
     @property
-    def addresses(self) -> Ints:  # type: ignore[override]
+    def addresses(self) -> Ints:
         return self._resolved().addresses
 
     @property
-    def owners(self) -> tuple[Any, ...]:  # type: ignore[override]
+    def owners(self) -> tuple[Any, ...]:
         return self._resolved().owners
 
     def __len__(self) -> int:

@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.latents.manifest import PARSE_ERRORS
-from lightning_latents.storage.remote.connection.transport import Fetched
+from lightning_latents.storage.remote.connection.messages import Fetched
 from lightning_latents.storage.remote.store import Store
 from lightning_latents.writing.targets.base import busy
 

@@ -47,7 +47,7 @@ class _MappedSums:
         """
         sums, guide = self._arrays
         cells = values >> self._file.metadata["shift"]
-        counts = guide.take(cells)
+        counts: Ints = guide.take(cells)
         widest = int((guide.take(cells + 1) - counts).max(initial=0))
         for bit in reversed(range(widest.bit_length())):
             counts += (sums.take(counts + (2**bit - 1), mode="clip") <= values) * 2**bit

@@ -8,8 +8,8 @@ import numpy as np
 from lightning_latents.arrays import Ints
 from lightning_latents.dataset.lanes.measures import RowNumbers, row_numbers
 from lightning_latents.dataset.select.downloads import announce_scan
-from lightning_latents.dataset.select.expression import Expression, Reference
-from lightning_latents.dataset.select.scan import Array, Columns, Scalars, scan_columns
+from lightning_latents.dataset.select.expression import Expression
+from lightning_latents.dataset.select.scan import Array, Columns, Reference, Scalars, scan_columns
 from lightning_latents.dataset.select.values import hash_scalars
 from lightning_latents.dataset.source import OpenSource
 from lightning_latents.dataset.views import identity
