@@ -83,10 +83,12 @@ def test_a_batch_is_that_of_the_loader_on_that_rank(run, trace, monkeypatch):
 
 
 def test_a_change_is_listed_and_bars_only_the_steps_to_come(run, trace):
+    Path("config.yaml").rename("earlier.yaml")
     write_config(train=["a"])
     assert "Changed: source 'b' (9 rows) is gone.\nA resume would be refused" in trace(run[1][5])
     assert trace(run[1][5], "--step", 6, "--json")["batches"] == []
-    assert ids_in(trace(run[1][5], "--step", 5, "--json")) == run[0][5]
+    assert "source 'b' had other files or filters" in trace(run[1][5], "--step", 5, status=2)
+    assert ids_in(trace(run[1][5], "--step", 5, "--earlier-config", "earlier.yaml", "--json")) == run[0][5]
     write_config(train=["a"], on_data_change="continue")
     assert len(ids_in(trace(run[1][5], "--step", 6, "--json"))) == 8
 

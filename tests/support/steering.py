@@ -1,17 +1,22 @@
 """Random runs on real files, and random edits to their course."""
 
+import json
 import random
+from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import yaml
 
-from lightning_latents import BlockShuffle, Buckets, Schedule, Source
+from lightning_latents import BlockShuffle, Buckets, LatentDataModule, LatentLoader, Pack, Schedule, Source
 
 GLOBAL_BATCH = 12
 CLUSTERS = [(1, 2), (2, 1), (3, 2), (2, 3)]  # ranks and accumulation
 IDS_PER_SOURCE = 80
-KINDS = ["plain", "stripes", "buckets"]
+KINDS = ["plain", "stripes", "buckets", "packs"]
+SPLITS = [{}, *({"val_fraction": 0.15, "split_by": by} for by in (None, "id", "_row"))]
 
 
 def write_sources(folder):
@@ -51,6 +56,8 @@ def random_config(rng: random.Random, paths, kind, epoch_size=None):
         config["shuffle"] = BlockShuffle(5, window_blocks=2, stripes=rng.randint(2, 3))
     if kind == "buckets":
         config["bucket_by"] = Buckets("side", sizes={1: 6})
+    if kind == "packs":
+        config["pack"] = Pack("tokens", 9)
     return config
 
 
@@ -75,3 +82,21 @@ def edited(rng: random.Random, config, first_step, span=20):
 
 def mixture(paths, *weights):
     return [Source(path, weight=weight) for path, weight in zip(paths, weights, strict=False)]
+
+
+def loaders_of(config, cluster):
+    """Each rank's training loader. A DataModule would hold out the same rows, but only accumulates under a Trainer."""
+    arguments = dict(config)
+    split = {name: arguments.pop(name) for name in ("train", "val_fraction", "split_by") if name in arguments}
+    dataset = LatentDataModule(**split, batch_size=1).train_dataloader().dataset
+    world_size, accumulate = cluster
+    arguments |= {"world_size": world_size, "accumulate": accumulate}
+    return [LatentLoader(dataset, rank=rank, **arguments) for rank in range(world_size)]
+
+
+def write_config(path, config, cluster=(1, 1), **flags):
+    """As LightningCLI would take it. `flags` are the Trainer's."""
+    trainer = {"devices": cluster[0], "accumulate_grad_batches": cluster[1]} | flags
+    data = json.loads(json.dumps(config, default=asdict))
+    Path(path).write_text(yaml.safe_dump({"trainer": trainer, "data": data}))
+    return str(path)

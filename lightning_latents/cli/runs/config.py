@@ -1,17 +1,17 @@
 """What decides a run's order in its config. Nothing that the config names is imported or called unasked."""
 
 import argparse
-from dataclasses import fields
+import copy
+from dataclasses import fields, replace
 from functools import cached_property
-from typing import Any
 
 from lightning_latents.cli.config_file import read_config
+from lightning_latents.cli.output import held_warnings
 from lightning_latents.cli.runs.datasets import build_datasets
 from lightning_latents.cli.runs.ranks import count_ranks
-from lightning_latents.config import Buckets
+from lightning_latents.config import Buckets, Sources, as_sources
 from lightning_latents.config.schedule import by_step
 from lightning_latents.config.values import number, whole
-from lightning_latents.dataset.dataset import LatentDataset
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.dataset.lanes.arrangement import Arrangement
 from lightning_latents.errors import LatentsError
@@ -48,8 +48,27 @@ class RunConfig:
         self.data = config.data
         self.trainer = config.trainer
         self.options = default_options(**{name: self.data[name] for name in _ORDER_OPTIONS & self.data.keys()})
-        self._dataset = _open_training_data(self.data, allow_import)
+        self._sources = as_sources(build_datasets(self.data["train"], allow_import))
+        self._open(self._sources)
+
+    def _open(self, sources: Sources) -> None:
+        data = self.data
+        splits = Splits({"train": sources}, data.get("val_fraction"), data.get("split_seed", 0), data.get("split_by"))
+        (self._dataset,) = splits.open("train")
         self.lanes = Lanes(self._dataset, self.options.arrangement(training=True))
+
+    @cached_property
+    def unfiltered(self) -> "RunConfig | None":
+        """The same without `rows`, `exclude` and `where`, if it has any and opens so. A run may have begun that way."""
+        if all(source.rows is None and source.exclude is None and source.where is None for source in self._sources):
+            return None
+        config = copy.copy(self)
+        try:
+            with held_warnings():  # they would be about a config that the user has not given
+                config._open([replace(source, rows=None, exclude=None, where=None) for source in self._sources])
+        except LatentsError:
+            return None
+        return config
 
     def lanes_for(self, saved: State) -> Lanes:
         """The lanes that a resume from this state would have."""
@@ -91,13 +110,6 @@ class RunConfig:
         """What that scheduler gives an epoch, if there is one."""
         begun = [first for first in self.accumulations if first <= epoch]
         return self.accumulations[max(begun)] if begun else None
-
-
-def _open_training_data(data: dict[str, Any], allow_import: bool) -> LatentDataset:
-    train = build_datasets(data["train"], allow_import)
-    splits = Splits({"train": train}, data.get("val_fraction"), data.get("split_seed", 0), data.get("split_by"))
-    (dataset,) = splits.open("train")
-    return dataset
 
 
 def _class_name(section: object) -> str:

@@ -159,6 +159,8 @@ def _one_lane(selection: Selection, table: Table | None) -> _Guess:
 def _unfiltered(facts: SourceFacts) -> Selection | None:
     """The rows that a source had, if its digest shows that it had no filter."""
     held_out = facts.held_out
+    if held_out and held_out.split.by is not None:  # the sides are those of values in its files
+        return None
     stored_rows = held_out.stored_rows if held_out else facts.rows
     kept = keep_all(stored_rows)
     selection = kept.selection

@@ -147,15 +147,20 @@ class Timeline:
 
     def _legs(self, era: Era, stop: int) -> Iterator[tuple[Leg, EraData]]:
         is_past = (era.start.step or 0) < self.step
-        opened = []
-        for config in self._configs:
-            # A config may have rows beyond the edges of that time. Then it is not the one that the era had.
-            with suppress(LatentsError):
-                opened.append(config.lanes_for(era.start))
-        data = EraData(era.start, opened if is_past else [self.lanes], self._names_in(era.start))
+        data = self._past_data(era.start) if is_past else EraData(era.start, [self.lanes], self._names_in(era.start))
         # The past's limits are in its cuts.
         for leg in legs(era, data.recipe, self.layout, stop, None if is_past else self.limit):
             yield leg, data
+
+    def _past_data(self, start: State) -> EraData:
+        """The configs are tried without their filters only where they fail as they are, since that opens them again."""
+        names = self._names_in(start)
+        opened = _lanes_for(start, self._configs)
+        data = EraData(start, opened, names)
+        if not data.doubts:
+            return data
+        unfiltered = [config.unfiltered for config in self._configs if config.unfiltered]
+        return EraData(start, [*opened, *_lanes_for(start, unfiltered)], names)
 
     def _names_in(self, state: State) -> list[str]:
         """A source that is still there goes by today's name."""
@@ -163,6 +168,15 @@ class Timeline:
 
     def _epoch(self, leg: Leg, number: int, data: EraData) -> Epoch:
         return Epoch(leg.epoch(number), data, leg.first_step < self.step)
+
+
+def _lanes_for(start: State, configs: Sequence[RunConfig]) -> list[Lanes]:
+    opened = []
+    for config in configs:
+        # A config may have rows beyond the edges of that time. Then it is not the one that the era had.
+        with suppress(LatentsError):
+            opened.append(config.lanes_for(start))
+    return opened
 
 
 def _with_step(saved: Saved, first: State) -> State:
