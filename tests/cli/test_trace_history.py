@@ -10,6 +10,7 @@ import torch
 
 from lightning_latents import BlockShuffle, Buckets, LatentDataModule, Pack
 from lightning_latents.cli import main
+from tests.support.data import numbered
 from tests.support.ranks import run_ranks
 from tests.support.states import as_version_1
 from tests.support.steering import (
@@ -261,6 +262,13 @@ def test_steps_that_need_an_earlier_config_are_named_and_the_others_are_shown(pa
     lines = trace(*run.last, "--row", row, "--source", 1).splitlines()
     assert lines[-2] == f"Row {row} is in 1 of steps 0 to 5:"
     assert lines[-1].startswith(f"  step 2, epoch 0: row {row} of 'b' in ")
+
+
+def test_more_skipped_rows_than_a_state_lists_need_their_config(trace, tmp_path):
+    config = {"train": [{"path": numbered(tmp_path / "a", 1500)}], "global_batch_size": 12, "metadata": True}
+    run = Run().go_on(with_source(config, 0, skip_rows=list(range(1025))), (1, 1), 3).go_on(config, (1, 1), 1)
+    assert "too many for a checkpoint to list" in trace(*run.last, "--step", 2, statuses=[2])
+    assert steps_in(trace(*run.last, *run.all_steps, *run.earlier_configs, "--json")) == run.logged
 
 
 def test_no_rows_are_printed_for_the_steps_before_a_state_of_version_1(paths, trace):

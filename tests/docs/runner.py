@@ -4,6 +4,7 @@
 - An `sh` block of our tools' commands is followed by a `text` block with its output, where `...` stands for any text.
   Other `sh` blocks, which train or install, are not run here.
 - A `yaml` block with a `data` section is built into a DataModule, as the command line would build it.
+  If its first line is a comment such as `# config.yaml`, it is also written to that file.
 """
 
 import doctest
@@ -12,6 +13,7 @@ import re
 import shlex
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import yaml
 from jsonargparse import ArgumentParser
@@ -21,7 +23,8 @@ from lightning_latents.cli import main
 from tests.support.commands import ROOT
 
 _BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-_TOOL = re.compile(r"lightning-latents (inspect|verify|stats|pack|trace) ")
+_TOOL = re.compile(r"lightning-latents (inspect|verify|stats|pack|trace|plan) ")
+_FILE_NAME = re.compile(r"# (\w+\.yaml)\n")
 
 
 @dataclass
@@ -57,6 +60,9 @@ def run(page, *, given=None, replacing=None, module=None):
             _run_commands(code, shown=following[1])
         elif language == "yaml" and "data" in yaml.safe_load(code):
             results.modules_in_yaml.append(_build(yaml.safe_load(code)["data"]))
+            named = _FILE_NAME.match(code)
+            if named:
+                Path(named[1]).write_text(code, encoding="utf-8")
     return results
 
 
