@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from lightning_latents.arrays import Column, Ints
 from lightning_latents.config import BlockShuffle, Buckets
@@ -36,6 +39,17 @@ class SourceFacts:
         return lane_items if self.repeats == 1 else max(round(lane_items * self.repeats), 1)
 
 
+class CompactEnds:
+    """Rising numbers, which NumPy reads as an array. It holds their differences, which mostly fit a byte or two."""
+
+    def __init__(self, ends: Ints) -> None:
+        sizes = np.diff(ends, prepend=0)
+        self.sizes = sizes.astype(np.min_scalar_type(sizes.max()) if ends[-1] < 2**32 else np.int64)
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Ints:
+        return np.cumsum(self.sizes, dtype=np.int64)
+
+
 @dataclass(frozen=True, eq=False)
 class Lane:
     """The rows of one source in one bucket. An item is a row, or else a pack, or a slot of rows with weights."""
@@ -43,7 +57,7 @@ class Lane:
     source: int  # the place in `Recipe.sources`
     bucket: str
     rows: int
-    shard_ends: Ints = field(repr=False)  # how many of the lane's rows lie up to each shard's end
+    shard_ends: Ints | CompactEnds = field(repr=False)  # how many of the lane's rows lie up to each shard's end
     packing: Packing | None = None
     shares: RowShares | None = None
     skipped: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # the rising indices that `skip_rows` names
@@ -56,6 +70,16 @@ class Lane:
         if self.packing:
             return self.packing.packs
         return self.shares.slots if self.shares else self.rows
+
+    @cached_property
+    def block_items(self) -> npt.NDArray[Any]:
+        """The items in each shard or, with packs, in each region."""
+        ends = self.shard_ends
+        if self.packing:
+            ends = self.packing.region_ends
+        elif self.shares:
+            ends = self.shares.slots_before(np.asarray(ends))
+        return ends.sizes if isinstance(ends, CompactEnds) else np.diff(ends, prepend=0)
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,15 @@ from lightning_latents.order.cursor import Cursor
 from lightning_latents.order.hashing import hash_arrays
 from lightning_latents.order.plans import dealing
 from lightning_latents.order.recipe import Layout
-from lightning_latents.order.shuffles.blocks import BlockPass
+from lightning_latents.order.shuffles.blocks import BlockPasses, EvenLines, GivenLines
 from tests.order.simulate import recipe, rows_of, run
+
+
+def one_pass(shuffle, shard_rows, key):
+    keys = np.array([key], np.uint64)
+    if shuffle.block_rows is None:
+        return BlockPasses(shuffle, GivenLines(np.array(shard_rows), np.array([len(shard_rows)]), keys), keys + 1)
+    return BlockPasses(shuffle, EvenLines(np.array([sum(shard_rows)]), shuffle.block_rows, keys), keys + 1)
 
 
 @given(
@@ -25,18 +32,20 @@ from tests.order.simulate import recipe, rows_of, run
     st.integers(0, 99),
 )
 def test_a_pass_is_a_seekable_bijection_whatever_the_shards(shard_rows, shuffle, key):
-    one_pass, places = BlockPass(shuffle, np.cumsum(shard_rows), key, key + 1), np.arange(sum(shard_rows))
-    indices = one_pass.indices(places.copy())
+    passes, places = one_pass(shuffle, shard_rows, key), np.arange(sum(shard_rows))
+    which = np.zeros_like(places)
+    indices = passes.indices(which, places)
     assert sorted(indices.tolist()) == places.tolist()
-    assert one_pass.indices(places[::-3].copy()).tolist() == indices[::-3].tolist()
+    assert passes.indices(which[::-3], places[::-3]).tolist() == indices[::-3].tolist()
 
 
 @pytest.mark.parametrize("block_rows", [None, 10])
 def test_a_window_holds_whole_blocks_shuffled_together_and_so_do_substitutes(block_rows):
-    one_pass = BlockPass(BlockShuffle(block_rows=block_rows, window_blocks=4), np.arange(10, 241, 10), 1, 2)
+    passes = one_pass(BlockShuffle(block_rows=block_rows, window_blocks=4), [10] * 24, 1)
     places = np.arange(240)
-    windows = (one_pass.indices(places) // 10).reshape(6, 40).tolist()
-    substitutes = (one_pass.neighbours(places, hash_arrays(places)) // 10).reshape(6, 40).tolist()
+    which = np.zeros_like(places)
+    windows = (passes.indices(which, places) // 10).reshape(6, 40).tolist()
+    substitutes = (passes.neighbours(which, places, hash_arrays(places)) // 10).reshape(6, 40).tolist()
     for blocks, others in zip(windows, substitutes, strict=True):
         assert len(set(blocks)) == 4 and len(set(blocks[:10])) > 1
         assert set(others) == set(blocks)

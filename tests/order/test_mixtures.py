@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from lightning_latents import LatentsError
 from lightning_latents.order.cursor import Cursor
+from lightning_latents.order.hashing import hash_arrays
 from lightning_latents.order.plans.checks import whole_epoch
 from lightning_latents.order.recipe import Layout
 from lightning_latents.order.shuffles.interleave import Interleave, deal, scaled_divmod
@@ -16,14 +17,16 @@ from tests.order.simulate import every_row, identities, recipe, rows_of, run
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=9).filter(any), st.integers(0, 99))
 def test_an_interleave_gives_each_part_in_order_and_counts_agree(lengths, key):
-    merged = Interleave(lengths, key)
-    parts, places = merged.parts_at(np.arange(merged.length))
+    merged = Interleave(np.array(lengths), [len(lengths)], hash_arrays(np.array([key])))
+    positions = np.arange(sum(lengths))
+    parts, places = merged.parts_at(np.zeros_like(positions), positions)
+    assert merged.positions_of(parts, places).tolist() == positions.tolist()
     for part, length in enumerate(lengths):
         assert places[parts == part].tolist() == list(range(length))
-    for position in range(merged.length + 1):
-        counts = merged.counts(position)
-        assert counts == np.bincount(parts[:position], minlength=len(lengths)).tolist()
-        assert np.abs(np.array(counts) - np.array(lengths) * position / merged.length).max() < 4
+    for position in range(len(positions) + 1):
+        counts = merged.counts(np.array([position]))
+        assert counts.tolist() == np.bincount(parts[:position], minlength=len(lengths)).tolist()
+        assert np.abs(counts - np.array(lengths) * position / len(positions)).max() < 4
 
 
 @given(st.integers(1, 2**50), st.integers(1, 2**50), st.data())

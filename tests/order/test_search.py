@@ -13,7 +13,7 @@ from lightning_latents.order.plans.training import TrainingPlan
 from lightning_latents.order.recipe import Layout
 from lightning_latents.order.saving.resume import resume
 from lightning_latents.order.saving.state import Cut, Era
-from lightning_latents.order.shuffles.permutation import permute, unpermute
+from lightning_latents.order.shuffles.permutation import Permutations, permute
 from lightning_latents.order.steering.replay import legs, replay
 from tests.order.simulate import recipe
 from tests.order.uneven import layout_on, random_data, scheduled, skipping, steered, with_lanes
@@ -35,7 +35,8 @@ def check_every_row(plan, steps, rng, rows=12):
 @pytest.mark.parametrize("size", [1, 5, 256, 257, 1000, 2**16 + 1, 2**62])
 def test_a_permutation_runs_backwards(size):
     indices = np.arange(max(size - 2000, 0), size)
-    assert np.array_equal(unpermute(permute(indices, size, 7), size, 7), indices)
+    permutation = Permutations(np.array([size]), np.array([7], np.uint64))
+    assert np.array_equal(permutation.backward(np.zeros_like(indices), permute(indices, size, 7)), indices)
 
 
 @pytest.mark.parametrize("seed", range(40))

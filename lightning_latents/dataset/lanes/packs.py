@@ -129,7 +129,7 @@ def _templates(
             raise _too_long(source, name, numbers, pack)
 
     blocks = shuffle.block_rows if isinstance(shuffle, BlockShuffle) else shuffle
-    shards = digest(lane.shard_ends.astype("<i8").tobytes() for lane, _ in lanes)
+    shards = digest(np.asarray(lane.shard_ends, "<i8").tobytes() for lane, _ in lanes)
     key = f"{_VERSION} {[numbers.key for numbers in lengths.values()]} {pack.length} {blocks} {lanes_key} {shards}"
     fill = partial(_write_templates, source, lanes, lengths, pack.length, shuffle)
     file = derive(Cache.of(source.config), "packs", key, fill)
@@ -161,7 +161,8 @@ def _write_templates(
     end = 0
     for lane, rows in lanes:
         column = next(iter(lengths.values())).of_lane(rows)
-        packing = pack_lane(_whole(column, lane.rows).clip(max=capacity), capacity, lane.shard_ends, shuffle)
+        lengths_of_rows = _whole(column, lane.rows).clip(max=capacity)
+        packing = pack_lane(lengths_of_rows, capacity, np.asarray(lane.shard_ends), shuffle)
         bounds = {}
         for name in _TABLES:
             table = getattr(packing, name)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -10,9 +11,9 @@ from lightning_latents.errors import LatentsError
 from lightning_latents.order.groups import groups
 from lightning_latents.order.hashing import Keys, Stream, below, hash_arrays
 from lightning_latents.order.plans.plan import Rows, unpacked
-from lightning_latents.order.recipe import Lane, Recipe
+from lightning_latents.order.recipe import Recipe
 from lightning_latents.order.saving.state import State
-from lightning_latents.order.shuffles.lane import LaneOrder
+from lightning_latents.order.shuffles.lane import LaneOrders
 
 _NEARBY_TRIES = 16
 
@@ -22,18 +23,15 @@ class Contents:
 
     def __init__(self, recipe: Recipe, state: State) -> None:
         self._recipe = recipe
-        self._orders = [LaneOrder(*pair, state.settings) for pair in zip(recipe.lanes, state.lanes, strict=True)]
+        self._orders = LaneOrders(recipe, state)
         self._pace = state.known_pace
         self._is_packed = any(lane.packing for lane in recipe.lanes)
         self._has_skips = any(len(lane.skipped) for lane in recipe.lanes)
 
     def rows(self, lanes: Ints, items: Ints) -> Rows:
-        indices = np.empty_like(items)
-        for number, members in groups(lanes):
-            indices[members] = self._orders[number].indices(items[members])
-        rows = Rows(lanes, items, indices)
+        rows = Rows(lanes, items, self._orders.indices(lanes, items))
         if self._is_packed:
-            rows = unpacked(self._recipe, rows, self._pass_keys(lanes, items))
+            rows = unpacked(self._recipe, rows, self._orders.pack_keys(lanes, items))
         return self._without_skipped(rows) if self._has_skips else rows
 
     def items_with(self, lane: int, index: int, starts: Sequence[int], stops: Sequence[int]) -> Rows:
@@ -43,12 +41,12 @@ class Contents:
         """
         lanes = []
         items = []
-        for number, order in enumerate(self._orders):
-            skipped = self._recipe.lanes[number].skipped
+        for number, own in enumerate(self._recipe.lanes):
+            skipped = own.skipped
             stands_in = len(skipped) > 0 and self._stand_in(number) == lane
             suspects = np.append(skipped if stands_in else skipped[:0], np.full(int(number == lane), index))
             if len(suspects):
-                items.append(order.items_of(suspects, starts[number], stops[number]))
+                items.append(self._orders.items_of(number, suspects, starts[number], stops[number]))
                 lanes.append(np.full_like(items[-1], number))
         own_lanes = np.concatenate(lanes)
         own_items = np.concatenate(items)
@@ -63,17 +61,17 @@ class Contents:
         items = np.array([item])
         return int(self._substitutes(lane, items, hash_arrays(Stream.SUBSTITUTE, key, items))[0])
 
-    def _pass_keys(self, lanes: Ints, items: Ints) -> Keys:
-        keys = np.empty(len(items), np.uint64)
-        for number, members in groups(lanes):
-            keys[members] = self._orders[number].pack_keys(items[members])
-        return keys
+    @cached_property
+    def _skipped(self) -> tuple[Ints, Ints]:
+        """With the rows of all lanes end to end: where each lane starts, and the skipped rows."""
+        lanes = self._recipe.lanes
+        first_rows = np.cumsum([0, *(lane.rows for lane in lanes[:-1])])
+        return first_rows, np.concatenate([first + lane.skipped for first, lane in zip(first_rows, lanes, strict=True)])
 
     def _without_skipped(self, rows: Rows) -> Rows:
         """A skipped row gets a substitute. In a pack it is left out, since another might not fit, unless all are."""
-        is_skipped = np.empty(len(rows.lanes), bool)
-        for number, members in groups(rows.lanes):
-            is_skipped[members] = _is_skipped(self._recipe.lanes[number], rows.indices[members])
+        first_rows, skipped = self._skipped
+        is_skipped = _is_among(skipped, first_rows[rows.lanes] + rows.indices)
         if rows.packs is not None:
             is_first = np.diff(rows.packs, prepend=-1) > 0
             is_emptied = np.bincount(rows.packs, ~is_skipped) == 0
@@ -87,7 +85,7 @@ class Contents:
         for number, members in groups(rows.lanes[places]):
             own = places[members]
             stand_in = self._stand_in(number)
-            keys = hash_arrays(Stream.SKIPPED, self._orders[number].key, rows.items[own])
+            keys = hash_arrays(Stream.SKIPPED, self._orders.key(number), rows.items[own])
             lanes[own] = stand_in
             indices[own] = self._substitutes(stand_in, rows.items[own], keys)
         return replace(rows, lanes=lanes, indices=indices)
@@ -95,14 +93,14 @@ class Contents:
     def _substitutes(self, number: int, items: Ints, keys: Keys) -> Ints:
         """Hashed rows that are not skipped. Drawing until one fits keeps them the same when more rows are skipped."""
         lane = self._recipe.lanes[number]
-        order = self._orders[number]
-        indices = order.substitutes(items, keys)
-        pending = np.flatnonzero(_is_skipped(lane, indices))
+        draw = partial(self._orders.substitutes, number)
+        indices = draw(items, keys)
+        pending = np.flatnonzero(_is_among(lane.skipped, indices))
         for attempt in range(_NEARBY_TRIES):
             if not pending.size:
                 return indices
-            indices[pending] = order.substitutes(items[pending], hash_arrays(keys[pending], attempt))
-            pending = pending[_is_skipped(lane, indices[pending])]
+            indices[pending] = draw(items[pending], hash_arrays(keys[pending], attempt))
+            pending = pending[_is_among(lane.skipped, indices[pending])]
         among_kept = below(keys[pending], lane.rows - len(lane.skipped))
         kept_before = lane.skipped - np.arange(len(lane.skipped))
         indices[pending] = among_kept + np.searchsorted(kept_before, among_kept, side="right")
@@ -136,8 +134,8 @@ class Contents:
         return max(candidates, key=fitness)
 
 
-def _is_skipped(lane: Lane, indices: Ints) -> Mask:
-    if not len(lane.skipped):
-        return np.zeros(len(indices), bool)
-    places = np.searchsorted(lane.skipped, indices)
-    return np.asarray(lane.skipped.take(places, mode="clip") == indices)
+def _is_among(sorted_values: Ints, values: Ints) -> Mask:
+    if not len(sorted_values):
+        return np.zeros(len(values), bool)
+    places = np.searchsorted(sorted_values, values)
+    return np.asarray(sorted_values.take(places, mode="clip") == values)

@@ -6,11 +6,12 @@ import numpy as np
 
 from lightning_latents.arrays import Ints
 from lightning_latents.config import BlockShuffle
-from lightning_latents.order.groups import groups
+from lightning_latents.order.groups import distinct, groups
 from lightning_latents.order.hashing import Stream, below, hash_arrays
 from lightning_latents.order.plans.contents import Contents
 from lightning_latents.order.plans.plan import MOST_PLANNED, divide_up, measured, split_evenly
 from lightning_latents.order.plans.stretch import Parts, Stretch
+from lightning_latents.order.plans.stripes import StripedMixture, search_pays
 from lightning_latents.order.recipe import Recipe
 
 
@@ -40,7 +41,7 @@ class Dealer:
 
     def _by_stripe(self, parts: Parts, owners: Ints, slots: Ints, stripes: int) -> Ints:
         """Sort each part's rows by stripe, so that neighbouring ranks, which share a node, need the same blocks."""
-        pass_items = np.array([lane.rows for lane in self._stretch.state.lanes])
+        pass_items = self._stretch.pass_items
         dealt = np.empty_like(slots)
         is_open = np.ones(len(parts.sizes), bool)
         if len(self._recipe.sources) == 1:
@@ -48,6 +49,15 @@ class Dealer:
             places = items % pass_items[lanes]
             is_open = places + parts.sizes > pass_items[lanes]  # a part that runs into the next pass
             dealt = _consecutive_by_stripe(owners, slots, places, parts.sizes, stripes)
+        else:
+            for bucket, members in groups(parts.buckets[owners]):
+                own = np.arange(len(owners))[members]
+                chosen, among_chosen = distinct(owners[own])
+                some = parts[chosen]
+                if search_pays(some, len(own), len(self._stretch.lanes_of(bucket)), stripes):
+                    mixture = StripedMixture(self._stretch, bucket, stripes)
+                    dealt[own] = mixture.positions(some, self._rotations(some), among_chosen, slots[own])
+                    is_open[chosen] = False
         for chosen in _a_few_at_a_time(np.flatnonzero(is_open), parts):
             some = parts[chosen]
             runs, positions, _, bounds = split_evenly(some.sizes, 1, 0)

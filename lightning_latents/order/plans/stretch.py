@@ -1,15 +1,15 @@
 """The steps of one stretch: which items each has, and where the lanes stand after it."""
 
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
 from lightning_latents.arrays import Ints
-from lightning_latents.order.groups import groups
-from lightning_latents.order.hashing import Stream, hash_int
+from lightning_latents.order.hashing import Stream, hash_arrays, hash_int
 from lightning_latents.order.plans.plan import divide_up
 from lightning_latents.order.quotas import lanes_by_bucket
-from lightning_latents.order.saving.state import State
+from lightning_latents.order.saving.state import LaneState, State
 from lightning_latents.order.shuffles.interleave import Interleave
 
 
@@ -39,18 +39,21 @@ class Stretch:
         self.key = hash_int(settings.seed, state.epoch, *([state.stage] if state.stage else []))
         self.batch_size = pace.batch_size_at(state.step or 0)
         self._per_step = pace.per_step
-        self._starts = np.array([lane.start for lane in state.lanes])
+        self.starts = np.array([lane.start for lane in state.lanes])
+        self.pass_items = np.array([lane.rows for lane in state.lanes])
 
         buckets = lanes_by_bucket(state)
         self._bucket_names = list(buckets)
-        self._members = [np.array(numbers) for numbers in buckets.values()]
-        self._mixtures = [
-            Interleave([state.lanes[number].quota for number in numbers], hash_int(Stream.SOURCES, self.key, bucket))
-            for bucket, numbers in enumerate(buckets.values())
-        ]
-        self._quotas = np.array([mixture.length for mixture in self._mixtures])
-        served = np.array([lane.count for lane in state.lanes]) - self._starts
-        done = np.array([served[members].sum() for members in self._members])
+        # The parts of the mixtures are the lanes in this order, bucket by bucket.
+        self._members = np.fromiter(chain.from_iterable(buckets.values()), np.int64)
+        lane_counts = [len(numbers) for numbers in buckets.values()]
+        self._bounds = np.cumsum([0, *lane_counts])
+        self._lane_quotas = np.array([lane.quota for lane in state.lanes])
+        self._keys = hash_arrays(Stream.SOURCES, self.key, np.arange(len(buckets)))
+        self._mixtures = Interleave(self._lane_quotas[self._members], lane_counts, self._keys)
+        self._quotas = self._mixtures.lengths
+        self._served = np.array([lane.count for lane in state.lanes]) - self.starts
+        done = np.add.reduceat(self._served[self._members], self._bounds[:-1])
 
         # Without buckets, steps are counted from wherever the state stands, which lets the global batch size change.
         self._origins = done if settings.bucket_by is None else np.zeros_like(done)
@@ -60,8 +63,9 @@ class Stretch:
         if not pace.drop_last:
             parts += tails > 0
         self._part_counts = parts
-        self._schedule = Interleave(parts.tolist(), hash_int(Stream.BUCKETS, self.key))
-        self._parts = self._schedule.length - self._first_part
+        schedule_keys = np.array([hash_int(Stream.BUCKETS, self.key)], np.uint64)
+        self._schedule = Interleave(parts, [len(parts)], schedule_keys)
+        self._parts = int(parts.sum()) - self._first_part
         self.steps = self._parts // self._per_step if pace.drop_last else -(-self._parts // self._per_step)
 
     def parts_in(self, steps: Ints) -> Ints:
@@ -70,18 +74,24 @@ class Stretch:
 
     def parts(self, steps: Ints, places: Ints) -> Parts:
         """The parts at these places within these steps."""
-        buckets, turns = self._schedule.parts_at(self._first_part + steps * self._per_step + places)
+        numbers = self._first_part + steps * self._per_step + places
+        buckets, turns = self._schedule.parts_at(np.zeros_like(numbers), numbers)
         firsts = self._origins[buckets] + turns * self._part_rows[buckets]
         return Parts(buckets, firsts, np.minimum(self._quotas[buckets] - firsts, self._part_rows[buckets]))
 
     def items(self, buckets: Ints, positions: Ints) -> tuple[Ints, Ints]:
         """The lane and the item at each of these positions of these buckets."""
-        lanes = np.empty_like(positions)
-        places = np.empty_like(positions)
-        for bucket, members in groups(buckets):
-            parts, places[members] = self._mixtures[bucket].parts_at(positions[members])
-            lanes[members] = self._members[bucket][parts]
-        return lanes, self._starts[lanes] + places
+        parts, places = self._mixtures.parts_at(buckets, positions)
+        lanes = self._members[parts]
+        return lanes, self.starts[lanes] + places
+
+    def lanes_of(self, bucket: int) -> Ints:
+        return self._members[self._bounds[bucket] : self._bounds[bucket + 1]]
+
+    def mixture_of(self, bucket: int) -> Interleave:
+        """One bucket's mixture alone. Its parts are `lanes_of` the bucket."""
+        lanes = self.lanes_of(bucket)
+        return Interleave(self._lane_quotas[lanes], [len(lanes)], self._keys[bucket : bucket + 1])
 
     def step_of(self, lane: int, item: int) -> int | None:
         """The step that has an item of a lane, if one does. The item must not lie before the lane's count."""
@@ -89,11 +99,12 @@ class Stretch:
         if item >= own.start + own.quota:
             return None
         bucket = self._bucket_names.index(own.bucket)
-        position = self._mixtures[bucket].position_of(self._members[bucket].tolist().index(lane), item - own.start)
-        turn = int((position - self._origins[bucket]) // self._part_rows[bucket])
-        if turn >= self._part_counts[bucket]:
+        position = self._mixtures.positions_of(np.flatnonzero(self._members == lane), np.array([item - own.start]))
+        turn = (position - self._origins[bucket]) // self._part_rows[bucket]
+        if turn[0] >= self._part_counts[bucket]:
             return None
-        return (self._schedule.position_of(bucket, turn) - self._first_part) // self._per_step
+        (part,) = self._schedule.positions_of(np.array([bucket]), turn).tolist()
+        return int(part - self._first_part) // self._per_step
 
     def short_parts(self) -> Ints:
         """The sizes of the parts that a bucket's last rows make, if they are served."""
@@ -123,15 +134,14 @@ class Stretch:
         return replace(state, lanes=tuple(lanes), skipped=state.skipped + steps)
 
     def _moved(self, steps: int) -> State:
-        lanes = list(self.state.lanes)
-        for bucket, done in enumerate(self._positions_after(steps).tolist()):
-            for number, count in zip(self._members[bucket], self._mixtures[bucket].counts(done), strict=True):
-                lanes[number] = replace(lanes[number], count=lanes[number].start + count)
-        advance = sum(new.count - old.count for new, old in zip(lanes, self.state.lanes, strict=True))
-        return replace(self.state, lanes=tuple(lanes), position=self.state.position + advance)
+        served = np.empty_like(self._served)
+        served[self._members] = self._mixtures.counts(self._positions_after(steps))
+        lanes = tuple(map(LaneState.at, self.state.lanes, (self.starts + served).tolist()))
+        advance = int((served - self._served).sum())
+        return replace(self.state, lanes=lanes, position=self.state.position + advance)
 
     def _positions_after(self, steps: int) -> Ints:
         """How far each bucket has come."""
-        parts = self._schedule.counts(self._first_part + min(steps * self._per_step, self._parts))
-        positions: Ints = self._origins + np.array(parts) * self._part_rows
+        done = self._first_part + min(steps * self._per_step, self._parts)
+        positions: Ints = self._origins + self._schedule.counts(np.array([done])) * self._part_rows
         return positions.clip(max=self._quotas)

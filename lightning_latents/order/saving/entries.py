@@ -9,11 +9,13 @@ Saved = Mapping[str, Any]
 
 
 def count_in(saved: Saved, name: str) -> int:
-    return whole(name, saved[name], 0)
+    value = saved[name]
+    is_plain = type(value) is int and value >= 0  # a state may hold hundreds of thousands, and `whole` is slow
+    return value if is_plain else whole(name, value, 0)
 
 
 def count_or_zero(saved: Saved, name: str) -> int:
-    return whole(name, saved.get(name, 0), 0)
+    return count_in(saved, name) if name in saved else 0
 
 
 def present(**values: object) -> dict[str, Any]:

@@ -18,7 +18,8 @@ class OpenPass:
     shuffle: BlockShuffle | bool
 
 
-@dataclass(frozen=True)
+# It is never changed. But there may be tens of thousands, and a frozen one takes five times as long to make.
+@dataclass(slots=True, unsafe_hash=True)
 class LaneState:
     """How far a lane has come. The current stretch serves its items `start..start + quota`; `count` is the next."""
 
@@ -30,6 +31,14 @@ class LaneState:
     count: int
     open_pass: OpenPass | None = None
     passed_over: int = 0  # the items before `count` that no step has had
+
+    def at(self, count: int) -> "LaneState":
+        """The same with another count. `replace` is many times slower."""
+        if count == self.count:
+            return self
+        return LaneState(
+            self.source, self.bucket, self.rows, self.start, self.quota, count, self.open_pass, self.passed_over
+        )
 
 
 class AddedWeight(NamedTuple):

@@ -212,16 +212,19 @@ def _load_by_step(pairs: Sequence[Sequence[object]]) -> dict[int, int]:
 
 
 def _dump_lane(lane: LaneState) -> dict[str, Any]:
-    return present(
-        source=lane.source,
-        bucket=lane.bucket,
-        rows=lane.rows,
-        start=lane.start,
-        quota=lane.quota,
-        count=lane.count,
-        open_pass=lane.open_pass and _dump_open_pass(lane.open_pass),
-        passed_over=lane.passed_over or None,
-    )
+    saved: dict[str, Any] = {
+        "source": lane.source,
+        "bucket": lane.bucket,
+        "rows": lane.rows,
+        "start": lane.start,
+        "quota": lane.quota,
+        "count": lane.count,
+    }
+    if lane.open_pass:
+        saved["open_pass"] = _dump_open_pass(lane.open_pass)
+    if lane.passed_over:
+        saved["passed_over"] = lane.passed_over
+    return saved
 
 
 def _load_lane(saved: Saved) -> LaneState:

@@ -3,18 +3,22 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import cached_property, lru_cache
 from itertools import accumulate
 
 import numpy as np
 
 from lightning_latents.arrays import Ints
-from lightning_latents.order.hashing import hash_int
+from lightning_latents.order.groups import each
+from lightning_latents.order.hashing import Keys, below, hash_arrays
+
+_AT_ONCE = 8192  # positions, so that their arrays stay in the processor's cache
 
 
-def scaled_divmod(values: Ints, factor: int, offset: int, divisor: int) -> tuple[Ints, Ints]:
+def scaled_divmod(values: Ints, factor: Ints | int, offset: Ints | int, divisor: Ints | int) -> tuple[Ints, Ints]:
     """`divmod(values * factor + offset, divisor)`, exact even where the product overflows int64."""
-    if int(values.max(initial=0)) * factor + offset < 2**63:
-        products = values * factor + offset
+    if int(values.max(initial=0)) * _largest(factor) + _largest(offset) < 2**63:
+        products = np.asarray(values * factor + offset)
         quotients = products // divisor
         return quotients, products - quotients * divisor
     # A float estimate is off by little, so the remainder fits int64 and wrapping arithmetic finds it exactly.
@@ -23,81 +27,144 @@ def scaled_divmod(values: Ints, factor: int, offset: int, divisor: int) -> tuple
     return estimates + corrections, remainders
 
 
+def _largest(values: Ints | int) -> int:
+    return int(values.max(initial=0) if isinstance(values, np.ndarray) else values)
+
+
+class _Halvings:
+    """Groups of parts, halved again and again. Each group is a node of a tree, and a part is its own node's number."""
+
+    def __init__(self, part_counts: tuple[int, ...]) -> None:
+        self.parts = sum(part_counts)
+        self.levels: list[Ints] = []  # the nodes that have halves, from the top down
+        nodes = np.arange(2 * self.parts)
+        self.halves = np.stack([nodes, nodes], axis=1)  # a single part is both of its halves
+        self.parents = nodes.copy()  # a whole mixture is its own parent
+        # A node holds the parts from its first up to its last, of this mixture.
+        self.firsts = nodes % self.parts
+        self.lasts = self.firsts + 1
+        self.mixtures = np.repeat(np.arange(len(part_counts)), part_counts)[self.firsts]
+
+        ends = np.cumsum(part_counts)
+        self.roots = self._add(ends - part_counts, ends)
+        level = self.roots[self.roots >= self.parts]
+        while len(level):
+            self.levels.append(level)
+            middles = level - self.parts
+            self.halves[level, 0] = self._add(self.firsts[level], middles)
+            self.halves[level, 1] = self._add(middles, self.lasts[level])
+            halves = self.halves[level]
+            self.parents[halves] = level[:, None]
+            level = halves[halves >= self.parts]
+
+    def _add(self, firsts: Ints, lasts: Ints) -> Ints:
+        """No two groups have the same middle, so it gives them their numbers."""
+        nodes = np.where(lasts - firsts > 1, self.parts + (firsts + lasts) // 2, firsts)
+        self.firsts[nodes] = firsts
+        self.lasts[nodes] = lasts
+        return nodes
+
+
+_halvings = lru_cache(maxsize=16)(_Halvings)
+
+
 class Interleave:
-    """Merge parts of given lengths, so that any run of positions holds nearly exact shares of each.
+    """Mixtures, each of which merges some parts so that any run of its positions holds nearly exact shares of each.
 
     The parts are halved again and again. Of the first `k` positions of a group of length `Q`,
     `(k * L + phase) // Q` go to its first half, of length `L`. Lengths 1 and 3 with phase 2 give parts 1, 0, 1, 1.
-    The phase is hashed from `key`, or a tiny part would always come last and be dropped with the tail.
+    The phase is hashed from the mixture's key, or a tiny part would always come last and be dropped with the tail.
+
+    `lengths` has the parts of one mixture after those of another, and `part_counts` says how many each has. Parts are
+    numbered through all mixtures.
     """
 
-    def __init__(self, lengths: Sequence[int], key: int | None) -> None:
-        self._ends = [0, *accumulate(lengths)]
-        self._parts = len(lengths)
-        self._key = key
-        self.length = self._ends[-1]
+    def __init__(self, lengths: Ints, part_counts: Sequence[int], keys: Keys) -> None:
+        tree = _halvings(tuple(part_counts))
+        self._tree = tree
+        ends = np.append(0, np.cumsum(lengths))
+        totals = ends[tree.lasts] - ends[tree.firsts]
+        self.lengths: Ints = totals[tree.roots]  # of the mixtures
+        self._totals = np.maximum(totals, 1)
+        self._shares = totals[tree.halves[:, 0]]
 
-    def parts_at(self, positions: Ints) -> tuple[Ints, Ints]:
+        mixtures = tree.mixtures[tree.parts :]
+        origins = tree.firsts[tree.roots][mixtures]
+        hashes = hash_arrays(keys[mixtures], tree.firsts[tree.parts :] - origins, tree.lasts[tree.parts :] - origins)
+        self._phases = np.append(np.zeros(tree.parts, np.int64), below(hashes, self._totals[tree.parts :]))
+
+    def parts_at(self, mixtures: Ints, positions: Ints) -> tuple[Ints, Ints]:
         """The part that each position belongs to, and its place within that part."""
-        parts = np.zeros_like(positions)
-        places = positions.copy()
-        if self._parts < 2:
-            return parts, places
-        # Groups of parts, `first..last`, that are still to be halved, each with the positions that fell to it.
-        pending = [(0, self._parts, np.arange(len(positions)))]
-        while pending:
-            first, last, members = pending.pop()
-            if last - first == 1 or not members.size:
-                parts[members] = first
-                continue
-            middle, share, total, phase = self._split(first, last)
-            here = places[members]
-            taken, remainder = scaled_divmod(here, share, phase, total)
-            goes_first = remainder >= total - share
-            places[members] = np.where(goes_first, taken, here - taken)
-            pending.append((first, middle, members[goes_first]))
-            pending.append((middle, last, members[~goes_first]))
+        parts = np.empty_like(positions)
+        places = np.empty_like(positions)
+        for start in range(0, len(positions), _AT_ONCE):
+            some = slice(start, start + _AT_ONCE)
+            parts[some], places[some] = self._descend(each(self._tree.roots, mixtures[some]), positions[some])
         return parts, places
 
-    def position_of(self, part: int, place: int) -> int:
-        """The position that `parts_at` gives this part and this place."""
-        return self._position_of(0, self._parts, part, place)
+    def positions_of(self, parts: Ints, places: Ints) -> Ints:
+        """The positions that `parts_at` gives these parts and places."""
+        parents = self._tree.parents
+        for _ in self._tree.levels:
+            above = parents.take(parts)
+            places, _ = scaled_divmod(
+                places, self._totals.take(above), self._rises.take(parts), self._totals.take(parts)
+            )
+            parts = above
+        return places
 
-    def counts(self, position: int) -> list[int]:
-        """How many positions before this one each part has had. Beyond the end, the pattern repeats."""
-        return self._counts(0, self._parts, position)
+    def counts(self, positions: Ints) -> Ints:
+        """How many positions each part has had, before a position in each mixture.
 
-    def _position_of(self, first: int, last: int, part: int, place: int) -> int:
-        if last - first == 1:
-            return place
-        middle, share, total, phase = self._split(first, last)
-        if part < middle:
-            in_half = self._position_of(first, middle, part, place)
-            return ((in_half + 1) * total - phase - 1) // share
-        in_half = self._position_of(middle, last, part, place)
-        return (in_half * total + phase) // (total - share)
+        With a second axis, there are several positions for each mixture, and as many counts for each part.
+        """
+        tree = self._tree
+        before = np.empty((len(self._totals), positions[0].size), np.int64)
+        before[tree.roots] = positions.reshape(len(positions), -1)
+        for nodes in tree.levels:
+            here = before[nodes]
+            column = nodes[:, None]
+            taken, _ = scaled_divmod(here, self._shares[column], self._phases[column], self._totals[column])
+            before[tree.halves[nodes, 0]] = taken
+            before[tree.halves[nodes, 1]] = here - taken
+        return before[: tree.parts].reshape(tree.parts, *positions.shape[1:])
 
-    def _counts(self, first: int, last: int, position: int) -> list[int]:
-        if last - first == 1:
-            return [position]
-        if position == 0:
-            return [0] * (last - first)
-        middle, share, total, phase = self._split(first, last)
-        taken = (position * share + phase) // total
-        return self._counts(first, middle, taken) + self._counts(middle, last, position - taken)
+    def _descend(self, nodes: Ints, places: Ints) -> tuple[Ints, Ints]:
+        for _ in self._tree.levels:
+            shares = self._shares.take(nodes)
+            totals = self._totals.take(nodes)
+            taken, remainders = scaled_divmod(places, shares, self._phases.take(nodes), totals)
+            goes_second = remainders < totals - shares
+            places = taken + goes_second * (places - 2 * taken)  # `np.where` is slow where the choice is random
+            nodes = self._tree.halves.take(2 * nodes + goes_second)
+        return nodes, places
 
-    def _split(self, first: int, last: int) -> tuple[int, int, int, int]:
-        """Where a group is halved, the length of its first half, its whole length, and its phase."""
-        middle = (first + last) // 2
-        total = self._ends[last] - self._ends[first]
-        phase = total // 2 if self._key is None else hash_int(self._key, first, last) % total
-        return middle, self._ends[middle] - self._ends[first], total, phase
+    @cached_property
+    def _rises(self) -> Ints:
+        """Place `k` of a half of length `L` is position `(k * Q + rise) // L` of its group."""
+        rises: Ints = np.zeros_like(self._totals)
+        for nodes in self._tree.levels:
+            first_halves, second_halves = self._tree.halves[nodes].T
+            rises[first_halves] = self._totals[nodes] - self._phases[nodes] - 1
+            rises[second_halves] = self._phases[nodes]
+        return rises
 
 
 def deal(total: int, weights: Sequence[Fraction]) -> list[int]:
     """Split `total` in proportion to exact weights. No share ever shrinks as `total` grows.
 
-    The result depends on the proportions alone: 3 and 1 give what 3/4 and 1/4 give.
+    The weights are halved as in `Interleave`, but with numbers of any size, and rounded to the nearest. The result
+    depends on the proportions alone: 3 and 1 give what 3/4 and 1/4 give.
     """
     scale = math.lcm(*(weight.denominator for weight in weights))
-    return Interleave([int(weight * scale) for weight in weights], key=None).counts(total)
+    ends = [0, *accumulate(weight.numerator * (scale // weight.denominator) for weight in weights)]
+
+    def shares(first: int, last: int, count: int) -> list[int]:
+        if last - first == 1 or not count:
+            return [count] * (last - first)
+        middle = (first + last) // 2
+        length = ends[last] - ends[first]
+        taken = (count * (ends[middle] - ends[first]) + length // 2) // length
+        return shares(first, middle, taken) + shares(middle, last, count - taken)
+
+    return shares(0, len(weights), total)

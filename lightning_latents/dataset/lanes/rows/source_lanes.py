@@ -10,7 +10,7 @@ from lightning_latents.dataset.select.skipped import indices_among, without
 from lightning_latents.dataset.source import OpenSource
 from lightning_latents.errors import LatentsError, warn
 from lightning_latents.order.hashing import digest
-from lightning_latents.order.recipe import Lane
+from lightning_latents.order.recipe import CompactEnds, Lane
 from lightning_latents.order.saving.records import SkippedRows
 from lightning_latents.order.selection import Selection
 from lightning_latents.order.uneven.shares import RowShares
@@ -47,7 +47,7 @@ def source_lanes(number: int, source: OpenSource, buckets: SourceBuckets, arrang
 
     lanes = []
     for label, selection in rows.items():
-        shard_ends = selection.count_below(source.table.shard_ends)
+        shard_ends = CompactEnds(selection.count_below(source.table.shard_ends))
         skipped = indices_among(selection, source.skipped)
         lanes.append(Lane(number, label, selection.count, shard_ends, shares=shares.get(label), skipped=skipped))
     return SourceLanes(lanes, list(rows.values()), _skipped_rows(source), row_weights)
