@@ -40,7 +40,7 @@ chaos: .venv/.dev
 notebooks: .venv/.notebooks
 	$(BIN)/python notebooks/run.py $(ARGS)
 
-bench: .venv-bench/.made
+bench: .venv-bench/.made .venv-huggingface/.made
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-remote: .venv-bench/.made

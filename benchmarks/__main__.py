@@ -12,7 +12,7 @@ from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import rows, scale, speed, uneven
+from benchmarks import real, rows, scale, speed, uneven
 from benchmarks.processes import Servers, TaskFailed
 from benchmarks.report import Report
 from benchmarks.run import FULL, QUICK, Run
@@ -25,6 +25,8 @@ _ONCE = {
     part.__name__: part
     for part in (
         *(speed.tokens, speed.files, speed.cold, speed.loop),
+        *(real.texts, real.padded_tokens, real.packed_tokens, real.buckets),
+        *(real.cast, real.fields, real.sources, real.busy_step),
         *(scale.billion, scale.shards, scale.epochs),
         *(uneven.packs, uneven.pack_index, uneven.ranges, uneven.range_index),
         rows.balancing,

@@ -7,10 +7,12 @@ from typing import Any, Literal
 
 import numpy as np
 from litdata import StreamingDataLoader, StreamingDataset
+from litdata.pipeline import Pipeline
 from litdata.streaming import Cache
 from litdata.streaming.item_loader import TokensLoader
 
 from benchmarks.datasets import SHARD_BYTES, each_row, pieces
+from benchmarks.real_workloads import PACK_LENGTH, Uneven
 from benchmarks.workloads import Workload
 
 warnings.filterwarnings("ignore", ".*not writable")
@@ -28,6 +30,11 @@ def write_tokens(folder: Path, workload: Workload) -> None:
     _write(Cache(str(folder), chunk_bytes=SHARD_BYTES, item_loader=TokensLoader()), documents)
 
 
+def write_rows(folder: Path, workload: Uneven) -> None:
+    rows = ({workload.field: workload.row(row)} for row in range(workload.rows))
+    _write(Cache(str(folder), chunk_bytes=SHARD_BYTES), rows)
+
+
 def _write(cache: Cache, items: Iterable[Any]) -> None:
     for number, item in enumerate(items):
         cache[number] = item
@@ -42,6 +49,12 @@ def loader(
     return StreamingDataLoader(
         dataset, batch_size=workload.batch_size, num_workers=num_workers, drop_last=True, backend=backend
     )
+
+
+def packs(folder: Path, workload: Uneven, **options: Any) -> Iterable[Any]:
+    """Of the two strategies that keep rows whole, this is the quicker."""
+    packed = Pipeline.from_path(str(folder), **options).pack(PACK_LENGTH, strategy="first_fit", field=workload.field)
+    return packed.batch(8, drop_last=True)
 
 
 class Tokens:

@@ -1,7 +1,7 @@
 """Time one loader, inside its own process, and check the rows that it delivers."""
 
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,8 @@ class Entry:
     loader: str
     folder: Path
     options: Mapping[str, Any] = field(default_factory=dict)
+    workload: Workload | None = None  # if it is not that of the comparison
+    meter: str = "meter:windows"  # the task that times it
 
     def open(self, workload: Workload) -> Iterable[Any]:
         return resolve(self.loader)(self.folder, workload, **self.options)
@@ -44,11 +46,15 @@ class Window:
 class CheckedStream:
     """Batches, epoch after epoch. Only the labels are noted on the way: `check` does the work, off the clock."""
 
-    def __init__(self, loader: Iterable[Any], workload: Workload, epoch_size: int | None) -> None:
-        self._workload, self._epoch_size = workload, epoch_size or workload.rows
+    def __init__(self, entry: Entry, workload: Workload) -> None:
+        self._workload = workload
+        self._epoch_size = entry.options.get("epoch_size", workload.rows)
         self._epochs: list[list[np.ndarray]] = []
         self._last: Any = None
-        self.batches = self._batches(loader)
+        self._is_one_pass = self._epoch_size == workload.rows
+        self._has_whole_epochs = "world_size" not in entry.options
+        self.rows = 0
+        self.batches = self._batches(entry.open(workload))
 
     def _batches(self, loader: Iterable[Any]) -> Generator[Any, None, None]:
         identify = self._workload.identify
@@ -56,6 +62,7 @@ class CheckedStream:
             self._epochs.append(labels := [])
             for self._last in loader:
                 labels.append(identify(self._last))
+                self.rows += len(labels[-1])
                 yield self._last
 
     def check(self) -> None:
@@ -63,20 +70,22 @@ class CheckedStream:
         self._workload.check(self._last)
         for labels in self._epochs:
             rows = np.concatenate(labels)
-            # An epoch of another size than the data's can span two passes.
-            if np.bincount(rows).max() > (1 if self._epoch_size == self._workload.rows else 2):
-                raise WrongRows("An epoch repeats a row.")
             if (np.diff(rows) == 1).mean() > 0.5:
                 raise WrongRows("An epoch is not shuffled.")
-            # Some peers drop a tail in each of their two workers.
-            if labels is not self._epochs[-1] and not 0 <= self._epoch_size - len(rows) < 2 * len(labels[0]):
+            if not self._has_whole_epochs:  # one rank's share of many passes
+                continue
+            # An epoch of another size than the data's can span two passes.
+            if np.bincount(rows).max() > (1 if self._is_one_pass else 2):
+                raise WrongRows("An epoch repeats a row.")
+            left_out = self._epoch_size - len(rows)
+            if labels is not self._epochs[-1] and not 0 <= left_out < self._workload.tails * len(labels[0]):
                 raise WrongRows(f"An epoch has {len(rows):,} of {self._epoch_size:,} rows.")
         del self._epochs[:-1]
 
 
 def windows(entry: Entry, workload: Workload, step: str | None) -> Generator[Window | None, float, None]:
     """Send the length of a window in seconds. `step` names what a training loop does with each batch."""
-    stream = CheckedStream(entry.open(workload), workload, entry.options.get("epoch_size"))
+    stream = CheckedStream(entry, workload)
     train: Callable[[], None] | None = resolve(step) if step else None
     is_checked = entry.options.get("checked", True)
     window = None
@@ -85,7 +94,7 @@ def windows(entry: Entry, workload: Workload, step: str | None) -> Generator[Win
             seconds = yield window
             for _ in range(_READY_BATCHES):
                 next(stream.batches)
-            window = _measure(stream.batches, workload, seconds, None, train)
+            window = _measure(stream, seconds, None, train)
             if is_checked:
                 stream.check()
     finally:
@@ -94,27 +103,26 @@ def windows(entry: Entry, workload: Workload, step: str | None) -> Generator[Win
 
 def first_batches(entry: Entry, workload: Workload, count: int) -> Generator[Window, None, None]:
     """From an empty page cache. Opening is not timed, but starting the workers is."""
-    stream = CheckedStream(entry.open(workload), workload, entry.options.get("epoch_size"))
+    stream = CheckedStream(entry, workload)
     usage.evict(entry.folder)
     try:
-        window = _measure(stream.batches, workload, float("inf"), count, None)
+        window = _measure(stream, float("inf"), count, None)
         stream.check()
         yield window
     finally:
         stream.batches.close()
 
 
-def _measure(
-    batches: Iterator[Any], workload: Workload, seconds: float, most: int | None, train: Callable[[], None] | None
-) -> Window:
+def _measure(stream: CheckedStream, seconds: float, most: int | None, train: Callable[[], None] | None) -> Window:
+    rows_before = stream.rows
     processes = usage.family()
     read, cpu, count = usage.bytes_from_disk(processes), usage.cpu_seconds(processes), 0
     start = now = time.perf_counter()
     while now - start < seconds and count != most:
-        next(batches)
+        next(stream.batches)
         if train:
             train()
         count, now = count + 1, time.perf_counter()
     processes = usage.family()
     cpu, read = usage.cpu_seconds(processes) - cpu, usage.bytes_from_disk(processes) - read
-    return Window(count * workload.batch_size, now - start, cpu, usage.private_bytes(processes), read)
+    return Window(stream.rows - rows_before, now - start, cpu, usage.private_bytes(processes), read)

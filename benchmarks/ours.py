@@ -5,14 +5,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from benchmarks.datasets import pieces
+from benchmarks.real_workloads import PACK_LENGTH, Uneven
 from benchmarks.workloads import Workload
-from lightning_latents import LatentDataset, LatentLoader, Source
+from lightning_latents import BlockShuffle, LatentDataset, LatentLoader, LatentWriter, Pack, Source
 
 
-def loader(folder: Path, workload: Workload, read_ahead: Any = "auto", **options: Any) -> Iterable[Any]:
+def write_rows(folder: Path, workload: Uneven) -> None:
+    with LatentWriter(folder) as writer:
+        for rows in pieces(workload.rows, 1024):
+            writer.write({workload.field: list(map(workload.row, rows.tolist())), "label": rows})
+
+
+def loader(
+    folder: Path, workload: Workload, read_ahead: Any = "auto", field: Any = None, **options: Any
+) -> Iterable[Any]:
+    """`field` declares each field but the label."""
+    fields = dict.fromkeys(workload.shapes, field) | {"label": None} if field else None
     block_size = workload.shapes["tokens"][0] if "tokens" in workload.shapes else None
-    layout: Any = "stacked" if any(folder.glob("*.safetensors")) else None
-    source = Source(folder, layout=layout, block_size=block_size, read_ahead=read_ahead)
+    layout: Any = "stacked" if any(folder.glob("*[0-9].safetensors")) else None
+    source = Source(folder, fields=fields, layout=layout, block_size=block_size, read_ahead=read_ahead)
     return LatentLoader(LatentDataset(source), batch_size=workload.batch_size, **options)
 
 
@@ -24,3 +36,17 @@ def mixture(folder: Path, workload: Workload) -> Iterable[Any]:
     sources = [Source(part, layout="stacked") for part in parts]
     sources = [replace(source, weight=len(LatentDataset(source))) for source in sources]
     return LatentLoader(LatentDataset(sources), batch_size=workload.batch_size)
+
+
+def many_sources(folder: Path, workload: Workload, world_size: int = 1) -> Iterable[Any]:
+    """A weighted source for each shard. Several ranks read stripes, and each has as many batches as a single one."""
+    sources = [Source(shard, layout="stacked", weight=1) for shard in sorted(folder.glob("*.safetensors"))]
+    cluster: dict[str, Any] = {}
+    if world_size > 1:
+        cluster = {"rank": world_size // 3, "world_size": world_size, "epoch_size": world_size * workload.rows}
+        cluster["shuffle"] = BlockShuffle(block_rows=8, stripes=8)
+    return LatentLoader(LatentDataset(sources), batch_size=workload.batch_size, **cluster)
+
+
+def packs(folder: Path, workload: Uneven) -> Iterable[Any]:
+    return LatentLoader(LatentDataset(folder), batch_size=8, pack=Pack(workload.field, PACK_LENGTH))

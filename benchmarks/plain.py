@@ -40,6 +40,17 @@ class Limit:
             yield self._batch
 
 
+class WideningLimit(Limit):
+    """The same, and then the float16 fields are converted into reused float32 buffers."""
+
+    def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
+        wide = {name: values.astype(np.float32) for name, values in self._batch.items() if values.dtype == np.float16}
+        for batch in super().__iter__():
+            for name, values in wide.items():
+                np.copyto(values, batch[name])
+            yield batch | wide
+
+
 class MappedRows(Dataset[dict[str, Any]]):
     def __init__(self, folder: Path) -> None:
         self._folder, self._arrays = folder, None
@@ -93,3 +104,10 @@ def python_step() -> None:
     total = 0
     for number in range(120_000):
         total += number & 3
+
+
+def torch_step() -> None:
+    """Each call lets go of the GIL and takes it back, as the launch of a kernel does."""
+    value = torch.zeros(8)
+    for _ in range(3000):
+        value = value + 1

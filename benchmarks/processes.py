@@ -23,7 +23,7 @@ _LONGEST_EXIT = 15
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
 # glibc may hand each freed batch back to the kernel, which can halve a loader's speed. Ours sees to that itself.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
-_OUR_MODULES = ("ours", "remote_ours", "scale_tasks", "uneven_tasks")
+_OUR_MODULES = ("ours", "fitting", "remote_ours", "scale_tasks", "uneven_tasks")
 
 
 class TaskFailed(Exception):
@@ -102,7 +102,7 @@ class Servers:
 
     def _server(self, module: str) -> socket.socket:
         if module not in self._servers:
-            python = self._peers_python if module.startswith("peers.") else Path(sys.executable)
+            python = self._python_for(module)
             if not python.exists():
                 raise TaskFailed(f"{python} is missing. `make bench` makes the peers' environment; or give --peers.")
             help_for_peers = {} if module in _OUR_MODULES else _KEEP_FREED_MEMORY
@@ -116,6 +116,11 @@ class Servers:
                 )
             self._servers[module] = process, ours
         return self._servers[module][1]
+
+    def _python_for(self, module: str) -> Path:
+        if module == "peers.hugging_face":  # Mosaic and `datasets` need different releases of `huggingface_hub`
+            return self._peers_python.parents[2] / ".venv-huggingface/bin/python"
+        return self._peers_python if module.startswith("peers.") else Path(sys.executable)
 
 
 def resolve(name: str) -> Any:

@@ -95,7 +95,7 @@ class Run:
 
     @contextmanager
     def _warmed_up(self, entry: Entry, workload: Workload, step: str | None) -> Iterator[Task]:
-        with self.start("meter:windows", entry, workload, step) as task:
+        with self.start(entry.meter, entry, entry.workload or workload, step) as task:
             task.step()
             task.step(self.size.window)
             yield task

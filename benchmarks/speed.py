@@ -14,7 +14,7 @@ from benchmarks.workloads import DIT, FILES, TOKENS, Workload
 Loaders = dict[str, list[Entry]]
 
 LIMIT = "Gather limit"
-_WORKERS = {"num_workers": 2, "persistent_workers": True}
+WORKERS = {"num_workers": 2, "persistent_workers": True}
 _WRITERS = {
     "npy": "datasets:write_npy",
     "safetensors": "datasets:write_safetensors",
@@ -28,11 +28,11 @@ _OUR_FORMATS = ["npy", "safetensors", "MDS", "LitData"]
 def formats(run: Run, workload: Workload) -> None:
     """Ours on four formats, beside the limit and the peers."""
     workload, name = workload.shrunk(run.size.shrink), f"`{workload.name}`"
-    loaders = {LIMIT: [Entry("plain:Limit", _data(run, workload, "npy"))]}
-    loaders |= {f"Ours, {format}": [Entry("ours:loader", _data(run, workload, format))] for format in _OUR_FORMATS}
-    loaders["Ours, npy, 2 workers"] = [Entry("ours:loader", _data(run, workload, "npy"), _WORKERS)]
+    loaders = {LIMIT: [Entry("plain:Limit", stored(run, workload, "npy"))]}
+    loaders |= {f"Ours, {format}": [Entry("ours:loader", stored(run, workload, format))] for format in _OUR_FORMATS}
+    loaders["Ours, npy, 2 workers"] = [Entry("ours:loader", stored(run, workload, "npy"), WORKERS)]
     results = run.compare(workload, loaders | _peers(run, workload))
-    _show(run, f"Warm, {name}", results, LIMIT)
+    show(run, f"Warm, {name}", results, LIMIT)
     run.report.rates[workload.name] = {key: [window.rate for window in windows] for key, windows in results.items()}
 
     def target(ours: str, baseline: str, least: float) -> None:
@@ -53,12 +53,12 @@ def variants(run: Run, workload: Workload) -> None:
     many = run.data(workload, "many-shards", "datasets:write_safetensors", shards)
     cases = {
         "MDS with captions": ("MDS", Entry("ours:loader", run.data(workload, "captions", _WRITERS["MDS"], True))),
-        "3 sources": ("safetensors", Entry("ours:mixture", _data(run, workload, "safetensors"))),
+        "3 sources": ("safetensors", Entry("ours:mixture", stored(run, workload, "safetensors"))),
         f"{shards:,} shards": ("safetensors", Entry("ours:loader", many)),
     }
-    loaders = {format: [Entry("ours:loader", _data(run, workload, format))] for format in ("safetensors", "MDS")}
+    loaders = {format: [Entry("ours:loader", stored(run, workload, format))] for format in ("safetensors", "MDS")}
     results = run.compare(workload, loaders | {case: [entry] for case, (_, entry) in cases.items()})
-    _show(run, f"Variants, `{workload.name}`", results, "safetensors")
+    show(run, f"Variants, `{workload.name}`", results, "safetensors")
     for case, (format, _) in cases.items():
         run.report.at_least(f"`{workload.name}`: {case} / plain {format}", ratios(results, case, format), 0.8)
 
@@ -67,13 +67,13 @@ def hdf5(run: Run, workload: Workload) -> None:
     """One HDF5 file, in one piece and in chunks of a row, beside the limit and h5py on the same file."""
     workload = workload.shrunk(run.size.shrink)
     storages = {"contiguous": None, "chunked": 1}
-    loaders = {LIMIT: [Entry("plain:Limit", _data(run, workload, "npy"))]}
+    loaders = {LIMIT: [Entry("plain:Limit", stored(run, workload, "npy"))]}
     for storage, chunk_rows in storages.items():
         folder = run.data(workload, f"HDF5-{storage}", "hdf5:write", chunk_rows)
         loaders[f"Ours, {storage}"] = [Entry("ours:loader", folder)]
-        loaders[f"h5py, {storage}"] = _with_workers("hdf5:loader", folder)
+        loaders[f"h5py, {storage}"] = with_workers("hdf5:loader", folder)
     results = run.compare(workload, loaders)
-    _show(run, f"HDF5, `{workload.name}`", results, LIMIT)
+    show(run, f"HDF5, `{workload.name}`", results, LIMIT)
     for storage in storages:
         ours = f"Ours, {storage}"
         for baseline, least in ((LIMIT, 0.5), (f"h5py, {storage}", 5)):
@@ -85,7 +85,7 @@ def tokens(run: Run) -> None:
     folder = run.data(workload, "LitData", "lit:write_tokens")
     loaders = {"Ours": [Entry("ours:loader", folder)], "TokensLoader": _with_backends("lit:Tokens", folder)}
     results = run.compare(workload, loaders)
-    _show(run, "Tokens, 1,025 x 12", results, "TokensLoader")
+    show(run, "Tokens, 1,025 x 12", results, "TokensLoader")
     run.report.at_least("Tokens: Ours / TokensLoader", ratios(results, "Ours", "TokensLoader"), 3)
 
 
@@ -94,29 +94,29 @@ def files(run: Run) -> None:
     folder = run.data(workload, "npy", "datasets:write_files")
     loaders = {
         "Ours": [Entry("ours:loader", folder)],
-        "Ours, 2 workers": [Entry("ours:loader", folder, _WORKERS)],
-        "np.load": _with_workers("plain:np_load", folder),
+        "Ours, 2 workers": [Entry("ours:loader", folder, WORKERS)],
+        "np.load": with_workers("plain:np_load", folder),
     }
     results = run.compare(workload, loaders)
-    _show(run, "A file per row", results, "np.load")
+    show(run, "A file per row", results, "np.load")
     run.report.at_least("A file per row: Ours / np.load", ratios(results, "Ours", "np.load"), 3)
 
 
 def loop(run: Run) -> None:
     """Epochs of 50 steps, so that every window holds some boundaries."""
     workload = DIT.shrunk(run.size.shrink)
-    folder = _data(run, workload, "safetensors")
+    folder = stored(run, workload, "safetensors")
     short = {"epoch_size": min(50 * workload.batch_size, workload.rows)}
     loaders = {
         "One cached batch": [Entry("plain:cached_batch", folder, {"checked": False})],
         "Ours": [Entry("ours:loader", folder, short)],
-        "Ours, 2 workers": [Entry("ours:loader", folder, short | _WORKERS)],
+        "Ours, 2 workers": [Entry("ours:loader", folder, short | WORKERS)],
     }
     # "Not starved" has no agreed figure. A reader that held the GIL would leave the step less than a half.
     for step, title, least in [("sleeping_step", "sleeps 5 ms", 0.97), ("python_step", "is pure Python", 0.85)]:
         results = run.compare(workload, loaders, f"plain:{step}", stretch=2)
         run.settings.clear()
-        _show(run, f"A loop whose step {title}", results, "One cached batch")
+        show(run, f"A loop whose step {title}", results, "One cached batch")
         run.report.at_least(f"Step {title}: Ours / cached batch", ratios(results, "Ours", "One cached batch"), least)
 
 
@@ -127,7 +127,7 @@ def cold(run: Run) -> None:
         # The epoch ends with the measurement, so that all rows that were requested ahead are used.
         options = {"read_ahead": "rows", "epoch_size": batches * workload.batch_size}
         loaders = {
-            f"Ours, {format}": [Entry("ours:loader", _data(run, workload, format), options)] for format in _OUR_FORMATS
+            f"Ours, {format}": [Entry("ours:loader", stored(run, workload, format), options)] for format in _OUR_FORMATS
         }
         peers = _peers(run, workload)
         loaders |= peers if batches > 8 else {"np.memmap": peers["np.memmap"]}
@@ -164,34 +164,34 @@ def _cold_results(run: Run, workload: Workload, loaders: Loaders, batches: int) 
     return results
 
 
-def _data(run: Run, workload: Workload, format: str) -> Path:
+def stored(run: Run, workload: Workload, format: str) -> Path:
     return run.data(workload, format, _WRITERS[format])
 
 
-def _with_workers(loader: str, folder: Path, *choices: Mapping[str, Any]) -> list[Entry]:
+def with_workers(loader: str, folder: Path, *choices: Mapping[str, Any]) -> list[Entry]:
     return [Entry(loader, folder, {**choice, "num_workers": count}) for choice in choices or [{}] for count in (0, 2)]
 
 
 def _with_backends(loader: str, folder: Path, *choices: Mapping[str, Any]) -> list[Entry]:
     """LitData's workers can also be threads."""
     threads = [Entry(loader, folder, {**choice, "num_workers": 2, "backend": "thread"}) for choice in choices or [{}]]
-    return _with_workers(loader, folder, *choices) + threads
+    return with_workers(loader, folder, *choices) + threads
 
 
 def _peers(run: Run, workload: Workload) -> Loaders:
-    npy, mds, litdata = (_data(run, workload, format) for format in ("npy", "MDS", "LitData"))
+    npy, mds, litdata = (stored(run, workload, format) for format in ("npy", "MDS", "LitData"))
     grain = Entry("peers.grain_arrays:Loader", npy)
     datasets = [{"dataset": name} for name in ("LocalDataset", "StreamingDataset")]
     return {
-        "TensorDict": _with_workers("peers.tensor_dict:loader", _data(run, workload, "TensorDict")),
-        "np.memmap": _with_workers("plain:memmap", npy),
+        "TensorDict": with_workers("peers.tensor_dict:loader", stored(run, workload, "TensorDict")),
+        "np.memmap": with_workers("plain:memmap", npy),
         "LitData": _with_backends("lit:loader", litdata, {"batch_decode": 1}, {"batch_decode": 256}),
         "Grain": [replace(grain, options={"num_threads": count}) for count in (0, 2)],
-        "Mosaic": _with_workers("peers.mosaic:loader", mds, *datasets),
+        "Mosaic": with_workers("peers.mosaic:loader", mds, *datasets),
     }
 
 
-def _show(run: Run, title: str, results: Results, baseline: str) -> None:
+def show(run: Run, title: str, results: Results, baseline: str) -> None:
     header = ["Loader", "Settings", "Thousand rows/s", f"Ratio to {baseline}", "CPU µs/row", "Private MB"]
     lines = [
         [

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 _FINITE_FLOAT16 = 0x7C00  # the bit patterns below it
 _WORDS = ["a", "photo", "of", "the", "small", "red", "café", "on", "snowy", "mountain", "at", "night", "watercolour"]
+
+AnyWorkload = TypeVar("AnyWorkload", bound="Workload")
 
 
 class WrongRows(Exception):
@@ -22,12 +24,14 @@ class Workload:
     shapes: Mapping[str, tuple[int, ...]]
     rows: int
     batch_size: int
+    # How many part batches an epoch may leave out. Some peers drop one in each of their two workers.
+    tails: int = field(default=2, kw_only=True)
 
     @property
     def row_bytes(self) -> int:
         return 8 + sum(2 * math.prod(shape) for shape in self.shapes.values())
 
-    def shrunk(self, factor: int) -> "Workload":
+    def shrunk(self: AnyWorkload, factor: int) -> AnyWorkload:
         return replace(self, rows=self.rows // factor)
 
     def content(self, rows: np.ndarray, captions: bool = False) -> dict[str, Any]:
@@ -35,7 +39,7 @@ class Workload:
         batch: dict[str, Any] = {"label": rows}
         for salt, (name, shape) in enumerate(self.shapes.items()):
             size = math.prod(shape)
-            runs = np.lib.stride_tricks.sliding_window_view(_sequence(self.rows + size, salt), size)
+            runs = np.lib.stride_tricks.sliding_window_view(random_sequence(self.rows + size, salt), size)
             batch[name] = runs[rows].view(np.float16).reshape(len(rows), *shape)
         if captions:
             batch["caption"] = [_caption(row) for row in rows.tolist()]
@@ -81,7 +85,7 @@ FILES = Unlabelled("files", {"latent": (4, 32, 32)}, 20_000, 256, "float16")
 
 
 @cache
-def _sequence(length: int, salt: int) -> np.ndarray:
+def random_sequence(length: int, salt: int) -> np.ndarray:
     """Written out, since the peers run under another NumPy."""
     mixed = (np.arange(length, dtype=np.uint64) + np.uint64(salt << 32)) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
