@@ -14,3 +14,9 @@ class Column(Protocol):
     """Whole numbers that are looked up by index. A NumPy array is one, and so is a view of a mapped file."""
 
     def take(self, indices: Ints, /) -> Ints: ...
+
+
+def numbered_repeats(counts: Ints) -> tuple[Ints, Ints]:
+    """Each place as often as it counts, and the number of each repeat: `[2, 1]` gives `[0, 0, 1]` and `[0, 1, 0]`."""
+    places = np.repeat(np.arange(len(counts)), counts)
+    return places, np.arange(len(places)) - (np.cumsum(counts) - counts)[places]

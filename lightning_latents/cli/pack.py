@@ -20,6 +20,7 @@ from lightning_latents.config import Field
 from lightning_latents.config.secrets import is_url
 from lightning_latents.config.values import plain
 from lightning_latents.dataset.batch.chunk import Chunk
+from lightning_latents.dataset.batch.form import BatchForm
 from lightning_latents.dataset.digests import digest_texts
 from lightning_latents.dataset.fields.declared import Fields, map_options, options_of, stored_names
 from lightning_latents.dataset.fields.field import ValueType
@@ -108,8 +109,8 @@ def _copy_rows(reader: SourceReader, outputs: Mapping[str, ValueType], writer: L
     pieces = Pieces(left)
     with progress("Packing", left.count) as advance:
         for rows in pieces:
-            chunk = Chunk([reader], outputs, np.zeros_like(rows), rows, None)
-            batch = chunk.batch(0, len(rows), pad_longest=False)
+            form = BatchForm.single(len(rows), pad_longest=False)
+            batch = Chunk([reader], outputs, np.zeros_like(rows), rows, None, form).batch(0)
             pieces.saw(sum(map(_size, batch.values())))
             try:
                 writer.write(batch | {name: kind(batch[name]) for name, kind in kinds.items()})

@@ -10,7 +10,8 @@ from torch.utils.data import Dataset, get_worker_info
 
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Source, Sources, as_sources
-from lightning_latents.dataset.batch.chunk import Batch, Chunk, batch_rows
+from lightning_latents.dataset.batch.chunk import Chunk, batch_rows
+from lightning_latents.dataset.batch.form import Batch, BatchForm
 from lightning_latents.dataset.batch.segments import with_segments
 from lightning_latents.dataset.digests import take_digests
 from lightning_latents.dataset.fields.mixing import check_classes, share_defaults
@@ -138,7 +139,7 @@ class LatentDataset(Dataset[Batch]):
         return sources, rows
 
     def _copy(self, sources: Ints, rows: Ints) -> Batch:
-        return Chunk(self._readers, self._outputs, sources, rows, None).batch(0, len(rows))
+        return Chunk(self._readers, self._outputs, sources, rows, None, BatchForm.single(len(rows))).batch(0)
 
     def _warn_of_ignored_settings(self) -> None:
         worker = get_worker_info()

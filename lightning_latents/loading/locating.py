@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_latents.arrays import Ints
-from lightning_latents.config import Pack
-from lightning_latents.dataset.batch.chunk import Batch, Chunk
+from lightning_latents.dataset.batch.chunk import Chunk
+from lightning_latents.dataset.batch.columns import LARGEST_SMALL_ROW
+from lightning_latents.dataset.batch.form import Batch, BatchForm
 from lightning_latents.dataset.batch.tensors import Allocate
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.loading.options import Options
@@ -35,8 +36,6 @@ class Located:
     seeds: Ints
     keys: list[int]  # one for each batch
     chunk: Chunk
-    pad_longest: bool
-    pack: Pack | None  # if the rows are packed as they are copied
     counts: Ints | None  # what each row counts for in `loss_weight`
     unit_weights: list[float] | None  # for each batch, the loss weight of a count of 1
 
@@ -48,10 +47,7 @@ class Located:
         return slice(*self.draws.bounds[index : index + 2])
 
     def copy(self, index: int, allocate: Allocate | None) -> Batch:
-        start, stop = self.draws.bounds[index : index + 2]
-        if self.pack is None or self.draws.packs is None:
-            return self.chunk.batch(start, stop, allocate, pad_longest=self.pad_longest)
-        return self.chunk.packed_batch(start, stop, self.pack, self.draws.packs[start:stop], allocate)
+        return self.chunk.batch(index, allocate)
 
 
 class Locator:
@@ -65,11 +61,12 @@ class Locator:
         self._needs_seeds = any(seed_users) or lanes.has_draws or bool(lanes.datasets)
         # A per-row transform may change a row's length, so its rows are padded afterwards, as they are collated.
         self._pad_longest = transform is None or options.collate_fn is not None
-        self._pack = options.pack if transform is None and options.collate_fn is None else None
+        self._packs_rows = transform is None and options.collate_fn is None
 
         most_rows = min(len(lanes.sources), 2) * _MOST_ROWS  # each source pays NumPy's overhead anew
         most_bytes = _MOST_BYTES_IF_SLOW if lanes.locate_is_slow else _MOST_BYTES
-        self._most_rows = min(most_rows, most_bytes // lanes.row_bytes)
+        small_bytes = sum(out.row_bytes for out in lanes.outputs.values() if out.row_bytes <= LARGEST_SMALL_ROW)
+        self._most_rows = min(most_rows, most_bytes // lanes.row_bytes, _MOST_BYTES_IF_SLOW // max(small_bytes, 1))
 
     def locate(self, plan: Plan, batches: range, on_drawn: Callable[[Ints, Ints], None] | None = None) -> Located:
         """Draw the rows of these batches and find their bytes, which also requests their pages from the disk.
@@ -82,16 +79,15 @@ class Locator:
         seeds = plan.row_seeds(draws.lanes, draws.items, rows) if self._needs_seeds else rows
         if on_drawn:
             on_drawn(sources, rows)
-        chunk = self._chunk(sources, rows, seeds)
+        form = BatchForm(draws.bounds, self._pad_longest, draws.packs if self._packs_rows else None)
+        chunk = self._chunk(sources, rows, seeds, form)
         keys = draws.batch_keys.tolist()
         counts = None
         unit_weights = None
         if self.lanes.loss_counts:
             counts = self.lanes.loss_counts.of_draws(plan.recipe, draws, chunk)
             unit_weights = _unit_weights(plan, numbers)
-        return Located(
-            plan, batches, draws, sources, rows, seeds, keys, chunk, self._pad_longest, self._pack, counts, unit_weights
-        )
+        return Located(plan, batches, draws, sources, rows, seeds, keys, chunk, counts, unit_weights)
 
     def next_count(self, last: Located) -> int:
         """How many batches the chunk after this one should have."""
@@ -100,11 +96,11 @@ class Locator:
 
     def read_row(self, source: int, row: int, seed: int) -> Batch:
         """A batch of one row that no plan has drawn, such as a substitute."""
-        chunk = self._chunk(np.array([source]), np.array([row]), np.array([seed]))
-        return chunk.batch(0, 1, pad_longest=self._pad_longest)
+        form = BatchForm.single(1, pad_longest=self._pad_longest)
+        return self._chunk(np.array([source]), np.array([row]), np.array([seed]), form).batch(0)
 
-    def _chunk(self, sources: Ints, rows: Ints, seeds: Ints) -> Chunk:
-        return self.lanes.chunk(sources, rows, seeds if self.training else None)
+    def _chunk(self, sources: Ints, rows: Ints, seeds: Ints, form: BatchForm) -> Chunk:
+        return self.lanes.chunk(sources, rows, seeds if self.training else None, form)
 
 
 def _unit_weights(plan: Plan, batches: Ints) -> list[float]:

@@ -16,7 +16,7 @@ from queue import SimpleQueue
 
 import torch
 
-from lightning_latents.dataset.batch.chunk import Batch
+from lightning_latents.dataset.batch.form import Batch
 from lightning_latents.dataset.batch.tensors import Allocate
 from lightning_latents.errors import LatentsError
 from lightning_latents.loading.locating import Located

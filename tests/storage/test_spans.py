@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_latents.storage.memory import spans as spans_module
+from lightning_latents.storage.memory import even
 from lightning_latents.storage.memory.maps import libc
 from lightning_latents.storage.memory.spans import Spans, out_of_range
 
@@ -40,15 +40,29 @@ def test_rows_are_copied_from_any_alignment(size, offsets, into_given):
 
 
 @given(ranges(200) | ranges(40_000))
-def test_uneven_spans_are_copied_whole_to_aligned_starts(case):
+def test_uneven_spans_are_copied_whole_and_end_to_end(case):
     offsets, sizes = case
     spans = Spans.within(CONTENT, offsets, sizes)
     expected = [CONTENT[at : at + size] for at, size in zip(offsets, sizes, strict=True)]
-    buffer, starts = spans.gather_uneven()
-    assert [buffer[at : at + size].tobytes() for at, size in zip(starts, sizes, strict=True)] == expected
-    assert not (starts % 64).any()
+    copied = spans.concatenated()
+    assert copied.tobytes() == b"".join(expected) and copied.flags.writeable
+    middle = len(spans) // 2
+    assert spans.uneven().copy(middle, len(spans)).tobytes() == b"".join(expected[middle:])
     assert spans.to_bytes() == expected
     assert spans.joined().tobytes() == b"".join(value + b"\0" for value in expected)
+
+
+def test_uneven_spans_may_be_gigabytes_long_and_apart():
+    memory = np.zeros(5 * 2**29, np.uint8)  # pages that are only read take no memory
+    marks = [3, 2**30 + 1, 2**30 + 2, 2**30 + 3, 2**30 + 9]
+    memory[marks] = [1, 2, 3, 4, 5]
+    memory[-20:] = 6
+    offsets = np.array([len(memory) - 20, 3, len(memory) - 1])
+    spans = Spans.within(memory, offsets, np.array([20, 2**30 + 7, 1])).uneven()
+    assert spans.copy(0, 1).tolist() == [6] * 20
+    copied = spans.copy(1, 3)
+    assert len(copied) == 2**30 + 8
+    assert copied[[mark - 3 for mark in marks] + [-1]].tolist() == [1, 2, 3, 4, 5, 6]
 
 
 def test_spans_beside_unreadable_pages_are_copied_without_touching_them():
@@ -78,7 +92,7 @@ def test_long_rows_are_copied_whole_into_given_memory(size, step):
 
 @pytest.mark.parametrize("into_given", [False, True])
 def test_a_window_too_large_for_numpy_is_split(monkeypatch, into_given):
-    monkeypatch.setattr(spans_module, "_LARGEST_WINDOW", 5000)
+    monkeypatch.setattr(even, "_LARGEST_WINDOW", 5000)
     offsets = np.array([90_000, 3, 50_000, 3, 70])
     rows = Spans.within(CONTENT, offsets, 100).rows(100)
     for which in (slice(None), slice(1, 4), slice(3, 4), slice(0)):

@@ -10,6 +10,7 @@ from lightning_latents.cli.pieces import object_bytes
 from lightning_latents.cli.verify.findings import Findings
 from lightning_latents.config import Field
 from lightning_latents.dataset.batch.chunk import Chunk
+from lightning_latents.dataset.batch.form import BatchForm
 from lightning_latents.dataset.batch.tensors import as_tensor, raw_bytes, torch_dtype
 from lightning_latents.dataset.fields.declared import options_of
 from lightning_latents.dataset.fields.factory import AnyFieldReader, field_reader
@@ -93,12 +94,10 @@ class RowChecker:
         return None
 
     def _make_batch(self, rows: Ints) -> None:
-        if self._batch_reader is None:
-            return
-        # A chunk checks fixed shapes as it is made, but lengths only as it pads.
-        chunk = Chunk([self._batch_reader], self._outputs, np.zeros_like(rows), rows, None)
-        if any(output.pad for output in self._outputs.values()):
-            chunk.batch(0, len(rows), pad_longest=False)
+        """A chunk checks shapes and lengths as it is made."""
+        if self._batch_reader is not None:
+            form = BatchForm.single(len(rows), pad_longest=False)
+            Chunk([self._batch_reader], self._outputs, np.zeros_like(rows), rows, None, form)
 
     def _check_values(self, name: str, value_type: ValueType, values: Values, rows: Ints) -> None:
         if not isinstance(values, Cells):
@@ -119,10 +118,7 @@ def _nonfinite(cells: Cells, value_type: ValueType) -> Iterator[tuple[str, Ints]
     if not any("float" in dtype or "complex" in dtype for dtype in (stored, cast)):
         return
     sizes = cells.spans.sizes
-    if (sizes == sizes[0]).all():
-        raw = cells.spans.gather(int(sizes[0])).reshape(-1)
-    else:
-        raw = np.frombuffer(bytearray().join(cells.spans.to_bytes()), np.uint8)
+    raw = cells.spans.concatenated()
     ends = np.cumsum(sizes)
     as_stored = nonfinite_rows(raw, stored, ends)
     yield stored, as_stored

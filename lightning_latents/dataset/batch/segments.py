@@ -6,29 +6,53 @@ import numpy as np
 import torch
 
 from lightning_latents.arrays import Ints
+from lightning_latents.dataset.batch.form import Batch
+from lightning_latents.dataset.batch.lines import Slots
+from lightning_latents.dataset.batch.tensors import Allocate, as_tensor
+from lightning_latents.storage.memory.spans import Spans
 
 SEGMENT_FIELDS = ("segment_ids", "position_ids", "cu_seqlens", "max_seqlen")
 
 
-def segment_fields(packs: Ints, lengths: Ints, pack_count: int, pack_length: int) -> dict[str, Any]:
-    """The `SEGMENT_FIELDS` of segments that lie end to end in their `packs`, which ascend.
+class Segments:
+    """The `SEGMENT_FIELDS` of rows that lie end to end in their slots.
 
     What is left of a pack is filling: a sequence of its own, with the id 0. Segments of 2, 1 and 4 in two packs of 4
     have the ids [[1, 1, 2, 0], [3, 3, 3, 3]] and the positions [[0, 1, 0, 0], [0, 1, 2, 3]].
     """
-    fillings = pack_length - np.bincount(packs, lengths, pack_count).astype(np.int64)
-    pack_ends = np.searchsorted(packs, np.arange(pack_count), side="right")
-    sizes = np.insert(lengths.astype(np.int64), pack_ends, fillings)
-    ids = np.insert(np.arange(1, len(lengths) + 1), pack_ends, 0)
-    ends = np.cumsum(sizes)
-    positions = np.arange(pack_count * pack_length) - np.repeat(ends - sizes, sizes)
-    bounds = np.append(0, ends[sizes > 0])
-    return {
-        "segment_ids": torch.from_numpy(np.repeat(ids, sizes).reshape(pack_count, pack_length)),
-        "position_ids": torch.from_numpy(positions.reshape(pack_count, pack_length)),
-        "cu_seqlens": torch.from_numpy(bounds.astype(np.int32)),
-        "max_seqlen": int(sizes.max(initial=0)),
-    }
+
+    def __init__(self, slots: Slots) -> None:
+        first_rows = slots.first_rows[slots.bounds]  # of each batch
+        ids = np.arange(1, len(slots.kept) + 1) - np.repeat(first_rows[:-1], np.diff(first_rows))
+        ids = np.insert(ids, slots.first_rows[1:], 0)
+        sizes = np.insert(slots.kept, slots.first_rows[1:], slots.free)
+        filled = np.flatnonzero(sizes)
+        self._ids = ids[filled]
+        self._sizes = sizes[filled]
+        self._bounds = np.searchsorted(filled, first_rows + slots.bounds).tolist()
+        self._counts = np.diff(slots.bounds).tolist()
+        self._lengths = slots.lengths.tolist()
+        self._ends = np.append(0, np.cumsum(self._sizes))
+        positions = np.arange(slots.lengths.max())
+        self._positions = Spans.within(positions, np.zeros_like(filled), self._sizes * positions.itemsize).uneven()
+
+    def take(self, index: int, allocate: Allocate | None) -> Batch:
+        start, stop = self._bounds[index : index + 2]
+        shape = self._counts[index], self._lengths[index]
+        sizes = self._sizes[start:stop]
+        ends = self._ends[start : stop + 1]
+        return {
+            "segment_ids": torch.from_numpy(self._ids[start:stop].repeat(sizes).reshape(shape)),
+            "position_ids": as_tensor(self._positions.copy(start, stop), torch.int64, shape),
+            "cu_seqlens": torch.from_numpy((ends - ends[0]).astype(np.int32)),
+            "max_seqlen": max(sizes.tolist(), default=0),
+        }
+
+
+def segment_fields(packs: Ints, lengths: Ints, pack_count: int, pack_length: int) -> Batch:
+    """Those of one batch. `packs` ascend."""
+    slots = Slots(packs, lengths.astype(np.int64), np.array([0, pack_count]), np.array([pack_length]))
+    return Segments(slots).take(0, None)
 
 
 def with_segments(batch: dict[str, Any]) -> dict[str, Any]:

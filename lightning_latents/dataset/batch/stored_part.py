@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from lightning_latents.arrays import Ints
-from lightning_latents.dataset.batch.chunk import Batch, Chunk
+from lightning_latents.dataset.batch.chunk import Chunk
+from lightning_latents.dataset.batch.form import Batch, BatchForm
 from lightning_latents.dataset.batch.tensors import Allocate
 from lightning_latents.dataset.fields.field import ValueType
 from lightning_latents.dataset.fields.reader import SourceReader
@@ -21,13 +22,16 @@ class StoredPart(Chunk):
         sources: Ints,
         rows: Ints,
         seeds: Ints | None,
+        form: BatchForm,
     ) -> None:
         is_stored = np.array([reader.source.dataset is None for reader in readers])[sources]
-        self._stored_before = np.concatenate([[0], np.cumsum(is_stored)])
+        stored_before = np.append(0, np.cumsum(is_stored))[form.bounds]
+        bounds, self._numbers = np.unique(stored_before, return_inverse=True)
         if is_stored.any():
             stored_seeds = None if seeds is None else seeds[is_stored]
-            super().__init__(readers, outputs, sources[is_stored], rows[is_stored], stored_seeds)
+            stored_form = BatchForm(bounds.tolist(), form.pad_longest)
+            super().__init__(readers, outputs, sources[is_stored], rows[is_stored], stored_seeds, stored_form)
 
-    def batch(self, start: int, stop: int, allocate: Allocate | None = None, *, pad_longest: bool = True) -> Batch:
-        start, stop = self._stored_before[[start, stop]].tolist()
-        return super().batch(start, stop, allocate, pad_longest=pad_longest) if start < stop else {}
+    def batch(self, index: int, allocate: Allocate | None = None) -> Batch:
+        number, following = self._numbers[index : index + 2].tolist()
+        return super().batch(number, allocate) if number < following else {}

@@ -54,40 +54,14 @@ def element_counts(shapes: Ints) -> Ints:
     return counts
 
 
-def to_tensors(cells: Cells, dtype: torch.dtype) -> list[torch.Tensor]:
-    """A tensor for each row, in its own shape. Each has a storage of its own, so saving one does not save them all."""
-    assert cells.shapes is not None
-    buffer, starts = cells.spans.gather_uneven()
-    shapes = cells.shapes.tolist() if (cells.shapes >= 0).all() else list(map(shape_of, cells.shapes))
-    counts = (cells.spans.sizes // dtype.itemsize).tolist()
-    tensors = []
-    for start, count, shape in zip(starts.tolist(), counts, shapes, strict=True):
-        if count:
-            tensors.append(torch.frombuffer(buffer, dtype=dtype, count=count, offset=start).view(shape))
-        else:
-            tensors.append(torch.empty(shape, dtype=dtype))
-    return tensors
-
-
 def convert_cells(cells: Cells, dtype: torch.dtype, cast: torch.dtype) -> Cells:
     """The same rows in another dtype, converted in one call."""
     if cast is dtype:
         return cells
-    buffer, starts = cells.spans.gather_uneven()
-    elements = as_tensor(buffer, dtype, (len(buffer) // dtype.itemsize,))
-    converted = raw_bytes(elements.to(cast))
-    starts = starts // dtype.itemsize * cast.itemsize
-    sizes = cells.spans.sizes // dtype.itemsize * cast.itemsize
-    return Cells(Spans.within(converted, starts, sizes), cells.shapes)
-
-
-def join_pieces(pieces: Spans, row_sizes: Ints) -> Spans:
-    """A copy of rows that lie in several pieces each, in one piece each."""
-    pieces = pieces[np.flatnonzero(pieces.sizes)]
-    size = int(pieces.sizes.max(initial=0))
-    is_even = (pieces.sizes == size).all()
-    joined = pieces.gather(size).reshape(-1) if is_even else b"".join(pieces.to_bytes())
-    return Spans.within(joined, np.cumsum(row_sizes) - row_sizes, row_sizes)
+    counts = cells.spans.sizes // dtype.itemsize
+    converted = raw_bytes(as_tensor(cells.spans.concatenated(), dtype, (int(counts.sum()),)).to(cast))
+    sizes = counts * cast.itemsize
+    return Cells(Spans.within(converted, np.cumsum(sizes) - sizes, sizes), cells.shapes)
 
 
 def to_cells(tensors: Sequence[torch.Tensor]) -> Cells:

@@ -6,7 +6,7 @@ import numpy as np
 
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Choice
-from lightning_latents.dataset.batch.tensors import join_pieces, shape_of
+from lightning_latents.dataset.batch.tensors import shape_of
 from lightning_latents.dataset.fields.declared import options_of
 from lightning_latents.dataset.fields.factory import field_reader
 from lightning_latents.dataset.fields.field import Values, merge_types, merge_values
@@ -159,5 +159,5 @@ def _take_along_axis(cells: Cells, axis: int, counts: Ints, picks: Ints) -> Cell
     starts = (numbers_in_row * counts[owners] + picks[owners]) * piece_sizes[owners]
     spans = cells.spans[owners].narrow(starts, piece_sizes[owners])
     if (pieces != 1).any():
-        spans = join_pieces(spans, pieces * piece_sizes)
+        spans = spans.compacted(pieces * piece_sizes)
     return Cells(spans, np.delete(shapes, axis, axis=1))

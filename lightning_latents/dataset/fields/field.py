@@ -264,6 +264,8 @@ def merge_values(count: int, parts: list[tuple[Ints | slice, Values, ValueType]]
     """Put the values of several sources or options in one order. Those stored in another dtype are converted first."""
     if len(parts) == 1 and isinstance(parts[0][0], slice) and parts[0][2].dtype == merged.dtype:
         return parts[0][1]
+    if merged.dtype is None and isinstance(parts[0][1], Cells):  # texts that are not decoded yet
+        return Cells.merge(count, [(places, cast(Cells, cells)) for places, cells, _ in parts])
     if merged.dtype is None:
         objects = np.empty(count, object)
         for places, values, _ in parts:

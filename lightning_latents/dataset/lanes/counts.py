@@ -11,8 +11,8 @@ import torch
 
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Choice
+from lightning_latents.dataset.batch.axis import leading_runs
 from lightning_latents.dataset.batch.chunk import Chunk
-from lightning_latents.dataset.batch.packing import leading_runs
 from lightning_latents.dataset.batch.padding import mask_name, padded_length
 from lightning_latents.dataset.batch.tensors import element_counts
 from lightning_latents.dataset.fields.declared import options_of
@@ -150,14 +150,14 @@ def _terms(cells: Cells, dtype: str | None, limit: tuple[int, int] | None) -> In
         lengths = cells.shapes[:, axis]
         kept = np.minimum(lengths, length)
         counts = counts // np.maximum(lengths, 1) * kept
-        owners, spans = leading_runs(cells, axis, kept)
+        owners, spans = leading_runs(spans, cells.shapes[:, :axis].prod(axis=1), lengths, kept)
     if dtype not in _SIGNED:
         return counts
 
-    buffer, starts = spans.gather_uneven()
-    values = buffer.view(dtype)
+    values = spans.concatenated().view(dtype)
+    stops = np.cumsum(spans.sizes)
     ignored = np.flatnonzero(values == _IGNORED) * values.itemsize
-    in_runs = np.searchsorted(ignored, starts + spans.sizes) - np.searchsorted(ignored, starts)
+    in_runs = np.diff(np.searchsorted(ignored, stops), prepend=0)
     return counts - np.bincount(owners, in_runs, len(counts)).astype(np.int64)
 
 

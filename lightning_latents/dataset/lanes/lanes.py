@@ -6,6 +6,7 @@ import numpy as np
 
 from lightning_latents.arrays import Ints
 from lightning_latents.dataset.batch.chunk import Chunk
+from lightning_latents.dataset.batch.form import BatchForm
 from lightning_latents.dataset.batch.stored_part import StoredPart
 from lightning_latents.dataset.dataset import LatentDataset, file_sets, opened_sources, release_maps
 from lightning_latents.dataset.digests import digest_texts
@@ -125,9 +126,9 @@ class Lanes:
             indices[members] = starts[source] + self.sources[source].selection.count_below(rows[members])
         return indices
 
-    def chunk(self, sources: Ints, rows: Ints, seeds: Ints | None) -> Chunk:
+    def chunk(self, sources: Ints, rows: Ints, seeds: Ints | None, form: BatchForm) -> Chunk:
         chunk_class = StoredPart if self.datasets else Chunk
-        return chunk_class(self.readers, self.outputs, sources, rows, seeds)
+        return chunk_class(self.readers, self.outputs, sources, rows, seeds, form)
 
     def describe(self, source: int, row: int) -> str:
         return self.sources[source].describe(row)

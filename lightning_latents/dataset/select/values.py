@@ -16,9 +16,7 @@ _BYTES_AT_ONCE = 2**18
 
 def hash_spans(spans: Spans) -> Keys:
     """Of texts in UTF-8, or of any bytes, where they lie."""
-    ends = np.cumsum(spans.sizes)
-    closing_zeros = ends + np.arange(len(ends))
-    return _hash_strings(np.delete(spans.joined(), closing_zeros), ends)
+    return _hash_strings(spans.concatenated(), np.cumsum(spans.sizes))
 
 
 def hash_scalars(values: np.ndarray[Any, Any]) -> Keys:

@@ -61,7 +61,7 @@ class ListBlocks(Table):
         for name, cells in self._inner.locate(documents, names).items():
             size = ITEM_SIZES[str(self.fields[name].dtype)]
             parts = cells.spans[which].narrow(segments.starts * size, segments.lengths * size)
-            blocks = np.frombuffer(b"".join(parts.to_bytes()), np.uint8).reshape(len(rows), -1)
+            blocks = parts.concatenated().reshape(len(rows), -1)
             located[name] = Cells(Spans.of_rows(blocks))
         return located
 

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_latents.arrays import Ints
+from lightning_latents.arrays import Ints, numbered_repeats
 from lightning_latents.formats.derived import ColumnFile
 from lightning_latents.formats.samples.index import IndexWriter
 from lightning_latents.storage.files.fileset import FileSet
-from lightning_latents.storage.memory.deferred import concatenate, numbered_repeats
 from lightning_latents.storage.memory.spans import Spans
 
 # The index's columns. No dataset's name starts with a slash. The first record holds the numbers of all.
@@ -76,7 +75,7 @@ class Runs:
         piece_starts = np.maximum(self._columns()[0][firsts[owners] + numbers], starts[owners])
         piece_stops = np.roll(piece_starts, -1)
         piece_stops[np.cumsum(counts) - 1] = starts + sizes
-        copy = concatenate(self.within_runs(piece_starts, piece_stops - piece_starts))
+        copy = self.within_runs(piece_starts, piece_stops - piece_starts).concatenated()
         return Spans.within(copy, np.cumsum(sizes) - sizes, sizes)
 
     def _columns(self) -> list[Ints]:

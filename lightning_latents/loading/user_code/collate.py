@@ -1,17 +1,17 @@
 """Make a batch of the rows that a `transform` returned."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from lightning_latents.config import Pad
+from lightning_latents.dataset.batch.form import Describe
 from lightning_latents.dataset.batch.padding import pad_rows
 from lightning_latents.errors import LatentsError, examples
 
 Path = tuple[str | int, ...]  # the keys that lead to a part of a row, through mappings and tuples
-Describe = Callable[[int], str]  # names the row at a place in the batch
 
 
 def leaves(value: Any, path: Path = ()) -> dict[Path, Any]:

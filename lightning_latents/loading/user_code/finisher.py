@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_latents.dataset.batch.chunk import Batch
+from lightning_latents.dataset.batch.form import Batch
 from lightning_latents.dataset.batch.padding import is_elastic
 from lightning_latents.dataset.batch.segments import with_segments
 from lightning_latents.dataset.fields.schema import METADATA_FIELDS

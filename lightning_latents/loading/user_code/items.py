@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_latents.dataset.batch.chunk import Batch, batch_rows
+from lightning_latents.dataset.batch.chunk import batch_rows
+from lightning_latents.dataset.batch.form import Batch
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.dataset.own import fetch_items
 from lightning_latents.dataset.source import OpenSource

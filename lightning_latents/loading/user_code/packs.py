@@ -9,9 +9,8 @@ import torch
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Pack
 from lightning_latents.config.fields import field_names
-from lightning_latents.dataset.batch.chunk import Batch
-from lightning_latents.dataset.batch.packing import Packer
-from lightning_latents.dataset.batch.padding import Describe
+from lightning_latents.dataset.batch.form import Batch, BatchForm, Describe, LocatedField
+from lightning_latents.dataset.batch.packing import Packed
 from lightning_latents.dataset.batch.segments import SEGMENT_FIELDS
 from lightning_latents.dataset.batch.tensors import to_cells
 from lightning_latents.errors import LatentsError, examples
@@ -25,10 +24,13 @@ class PackedRows:
         for place, row in enumerate(rows):
             self._check_fields(row, place, describe)
         columns = {name: [torch.as_tensor(row[name]) for row in rows] for name in self._names}
-        dtypes = {name: _common_dtype(name, column, describe) for name, column in columns.items()}
-        packer = Packer(pack, {name: to_cells(column) for name, column in columns.items()}, packs, count, describe)
-        self._packed = {name: packer.field(name, dtype, dtype, None) for name, dtype in dtypes.items()}
-        self._segments = packer.segments()
+        fields = []
+        for name, column in columns.items():
+            dtype = _common_dtype(name, column, describe)
+            fields.append(LocatedField(name, to_cells(column), dtype, dtype, describe))
+        packed = Packed(pack, fields, BatchForm([0, len(rows)], packs=packs), np.array([count]))
+        self._packed = packed.take(0, None)
+        self._segments = packed.segments.take(0, None)
         self._others = [{name: value for name, value in row.items() if name not in self._names} for row in rows]
         self._bounds = np.searchsorted(packs, np.arange(count + 1)).tolist()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_latents.dataset.batch.chunk import Batch
+from lightning_latents.dataset.batch.form import Batch
 from lightning_latents.errors import LatentsError, SkipRow
 from lightning_latents.loading.locating import Located, Locator
 from lightning_latents.loading.options import Options

@@ -4,12 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
-from lightning_latents.arrays import Bytes, Ints
+from lightning_latents.arrays import Ints
 from lightning_latents.storage.memory.spans import Spans, out_of_range
-
-_LARGEST_STEP_BITS = 14
 
 
 class DeferredSpans(Spans):
@@ -50,25 +47,3 @@ class DeferredSpans(Spans):
         if self._found is None:
             self._found = self._find(self._starts, self.sizes)
         return self._found
-
-
-def concatenate(pieces: Spans) -> Bytes:
-    """A copy of spans of any sizes above 0, end to end. Those of about one size are copied together."""
-    starts = np.cumsum(pieces.sizes) - pieces.sizes
-    whole = np.empty(pieces.sizes.sum(), np.uint8)
-    step_bits = np.minimum(np.log2(pieces.sizes).astype(np.int64), _LARGEST_STEP_BITS)
-    for bits in np.unique(step_bits).tolist():
-        step = 2**bits
-        members = np.flatnonzero(step_bits == bits)
-        places, numbers = numbered_repeats(-(-pieces.sizes[members] // step))
-        owners = members[places]
-        offsets = np.minimum(numbers * step, pieces.sizes[owners] - step)  # the last step overlaps the one before
-        windows = sliding_window_view(whole, step, writeable=True)
-        windows[starts[owners] + offsets] = pieces[owners].narrow(offsets, step).gather(step)
-    return whole
-
-
-def numbered_repeats(counts: Ints) -> tuple[Ints, Ints]:
-    """Each place as often as it counts, and the number of each repeat: `[2, 1]` gives `[0, 0, 1]` and `[0, 1, 0]`."""
-    places = np.repeat(np.arange(len(counts)), counts)
-    return places, np.arange(len(places)) - (np.cumsum(counts) - counts)[places]

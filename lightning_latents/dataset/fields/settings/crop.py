@@ -11,7 +11,7 @@ import numpy as np
 
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Crop
-from lightning_latents.dataset.batch.tensors import join_pieces, shape_of
+from lightning_latents.dataset.batch.tensors import shape_of
 from lightning_latents.dataset.fields.declared import all_options, options_of
 from lightning_latents.dataset.source import OpenSource
 from lightning_latents.errors import LatentsError, examples
@@ -164,7 +164,7 @@ class CropGroup:
         if self._holds_rows:
             request_pages(spans)
         if self._holds_rows or (outer * starts.shape[1] != 1).any():
-            spans = join_pieces(spans, outer * shapes[:, axis] * step_sizes)
+            spans = spans.compacted(outer * shapes[:, axis] * step_sizes)
         return Cells(spans, shapes)
 
 

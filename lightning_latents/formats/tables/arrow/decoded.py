@@ -99,7 +99,7 @@ def _encode(leaf: LeafColumn, array: pa.Array, shard: Map | None) -> dict[str, A
         records[is_mapped, _OFFSET] = offsets[is_mapped]
         records[is_mapped, _SIZE] = sizes[is_mapped]
         sizes = np.where(is_mapped, 0, sizes)
-    values = b"".join(cells.spans.narrow(0, sizes).to_bytes())
+    values = cells.spans.narrow(0, sizes).concatenated().tobytes()
     return {"record": records, "value": split_bytes(values, sizes)}
 
 
