@@ -69,7 +69,7 @@ def two_sources(paths, first, second, **settings):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 16))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 16))])
 def test_the_plan_is_what_a_loader_serves(paths, plan, kind, seed):
     rng = random.Random(f"plan {kind} {seed}")
     config = edited(rng, random_config(rng, paths, kind) | rng.choice(SPLITS), first_step=2)

@@ -1,5 +1,6 @@
 """The pages on steering and on a loss spike run, and their models log what they claim."""
 
+import math
 import os
 from types import ModuleType
 from unittest import mock
@@ -42,7 +43,7 @@ def test_the_page_of_steering_runs_and_logs_each_sources_loss_and_passes():
         latents = batch["latent"][batch["_source"] == number]
         assert first[f"loss/{name}"] == pytest.approx(float(latents.square().mean()))
     assert [second["passes/photos"], second["passes/art"]] == pytest.approx([0.02, 0.06])
-    assert "loss/photos" not in second
+    assert math.isnan(second["loss/photos"])
 
 
 def test_the_story_of_a_loss_spike_shows_what_trace_prints(tmp_path):
