@@ -3,6 +3,7 @@
 import logging
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ class _Cached(LightningDataModule):
         self._batches = batches
 
     def train_dataloader(self) -> Iterable[Any]:
-        return self._batches
+        return deque(self._batches)  # Lightning would take a list for several loaders
 
 
 class _Model(LightningModule):

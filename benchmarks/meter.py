@@ -52,7 +52,7 @@ class CheckedStream:
         self._epochs: list[list[np.ndarray]] = []
         self._last: Any = None
         self._is_one_pass = self._epoch_size == workload.rows
-        self._has_whole_epochs = "world_size" not in entry.options
+        self._has_many_passes = self._epoch_size > 2 * workload.rows
         self.rows = 0
         self.batches = self._batches(entry.open(workload))
 
@@ -72,7 +72,7 @@ class CheckedStream:
             rows = np.concatenate(labels)
             if (np.diff(rows) == 1).mean() > 0.5:
                 raise WrongRows("An epoch is not shuffled.")
-            if not self._has_whole_epochs:  # one rank's share of many passes
+            if self._has_many_passes:
                 continue
             # An epoch of another size than the data's can span two passes.
             if np.bincount(rows).max() > (1 if self._is_one_pass else 2):

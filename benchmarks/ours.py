@@ -38,14 +38,17 @@ def mixture(folder: Path, workload: Workload) -> Iterable[Any]:
     return LatentLoader(LatentDataset(sources), batch_size=workload.batch_size)
 
 
-def many_sources(folder: Path, workload: Workload, world_size: int = 1) -> Iterable[Any]:
-    """A weighted source for each shard. Several ranks read stripes, and each has as many batches as a single one."""
+def many_sources(folder: Path, workload: Workload, epoch_size: int, world_size: int = 1) -> Iterable[Any]:
+    """A weighted source for each shard. `epoch_size` is that of one rank, and several ranks read stripes."""
     sources = [Source(shard, layout="stacked", weight=1) for shard in sorted(folder.glob("*.safetensors"))]
-    cluster: dict[str, Any] = {}
-    if world_size > 1:
-        cluster = {"rank": world_size // 3, "world_size": world_size, "epoch_size": world_size * workload.rows}
-        cluster["shuffle"] = BlockShuffle(block_rows=8, stripes=8)
-    return LatentLoader(LatentDataset(sources), batch_size=workload.batch_size, **cluster)
+    return LatentLoader(
+        LatentDataset(sources),
+        batch_size=workload.batch_size,
+        epoch_size=world_size * epoch_size,
+        shuffle=True if world_size == 1 else BlockShuffle(block_rows=8, stripes=8),
+        rank=world_size // 3,
+        world_size=world_size,
+    )
 
 
 def packs(folder: Path, workload: Uneven) -> Iterable[Any]:

@@ -80,16 +80,17 @@ def fields(run: Run) -> None:
 
 
 def sources(run: Run) -> None:
-    """The same shards as one source and as a source each. A rank of 4,096 reads stripes of a long epoch."""
+    """The same shards as one source and as a source each. Epochs are long, as they are with so many sources."""
     workload = MIXED.shrunk(run.size.shrink)
     count = 1000 // run.size.shrink
     folder = run.data(workload, "many-shards", "datasets:write_safetensors", count)
     many = f"{count:,} sources"
     striped = f"{many}, stripes, a rank of 4,096"
+    long = {"epoch_size": 100 * workload.rows}
     loaders = {
-        "One source": [Entry("ours:loader", folder)],
-        many: [Entry("ours:many_sources", folder)],
-        striped: [Entry("ours:many_sources", folder, {"world_size": 4096})],
+        "One source": [Entry("ours:loader", folder, long)],
+        many: [Entry("ours:many_sources", folder, long)],
+        striped: [Entry("ours:many_sources", folder, long | {"world_size": 4096})],
     }
     targets = {(many, "One source"): 0.5, (striped, "One source"): 0.5}
     _compare(run, "A mixture", workload, loaders, targets, stretch=4)

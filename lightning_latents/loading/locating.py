@@ -17,9 +17,12 @@ from lightning_latents.order.plans.training import TrainingPlan
 
 # Each chunk has this many times the batches of the one before, up to the bounds below.
 _GROWTH = 4
-_MOST_BATCHES = 1024
+_MOST_BATCHES = 2048
 _MOST_ROWS = 32_768
 _MOST_BYTES = 256 * 2**20
+# Each source of a chunk pays NumPy's overhead anew, which is as much as the copy of a hundred rows.
+_ROWS_PER_SOURCE = 128
+_MOST_ROWS_OF_A_MIXTURE = 2**17
 # Locating is usually arithmetic. Where it reads or decodes the rows, it takes memory and holds up the next batch.
 _MOST_BYTES_IF_SLOW = 16 * 2**20
 
@@ -63,10 +66,7 @@ class Locator:
         self._pad_longest = transform is None or options.collate_fn is not None
         self._packs_rows = transform is None and options.collate_fn is None
 
-        most_rows = min(len(lanes.sources), 2) * _MOST_ROWS  # each source pays NumPy's overhead anew
-        most_bytes = _MOST_BYTES_IF_SLOW if lanes.locate_is_slow else _MOST_BYTES
-        small_bytes = sum(out.row_bytes for out in lanes.outputs.values() if out.row_bytes <= LARGEST_SMALL_ROW)
-        self._most_rows = min(most_rows, most_bytes // lanes.row_bytes, _MOST_BYTES_IF_SLOW // max(small_bytes, 1))
+        self._most_rows = _most_rows(lanes)
 
     def locate(self, plan: Plan, batches: range, on_drawn: Callable[[Ints, Ints], None] | None = None) -> Located:
         """Draw the rows of these batches and find their bytes, which also requests their pages from the disk.
@@ -101,6 +101,17 @@ class Locator:
 
     def _chunk(self, sources: Ints, rows: Ints, seeds: Ints, form: BatchForm) -> Chunk:
         return self.lanes.chunk(sources, rows, seeds if self.training else None, form)
+
+
+def _most_rows(lanes: Lanes) -> int:
+    """In one chunk."""
+    sources = len(lanes.sources)
+    most = min(sources, 2) * _MOST_ROWS
+    if lanes.locate_is_slow:
+        return min(most, _MOST_BYTES_IF_SLOW // lanes.row_bytes)
+    most = max(min(most, _MOST_BYTES // lanes.row_bytes), min(sources * _ROWS_PER_SOURCE, _MOST_ROWS_OF_A_MIXTURE))
+    copied = sum(output.row_bytes for output in lanes.outputs.values() if output.row_bytes <= LARGEST_SMALL_ROW)
+    return min(most, _MOST_BYTES_IF_SLOW // max(copied, 1))
 
 
 def _unit_weights(plan: Plan, batches: Ints) -> list[float]:

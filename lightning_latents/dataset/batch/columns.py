@@ -34,13 +34,15 @@ class Stacked:
             by_size = [(int(spans.sizes[0]), slice(None))]
 
         self._rows: dict[int, EvenSpans | Bytes] = {}  # by their size
-        places = np.empty(len(spans), np.int64)  # among those of their size
+        firsts = form.starts.copy()  # each batch's first row, among those of its size
+        sizes = spans.sizes[firsts]
         for size, members in by_size:
             own = spans[members]
             self._rows[size] = own.gather(size) if size <= LARGEST_SMALL_ROW else own.rows(size)
-            places[members] = np.arange(len(own))
-        self._sizes = spans.sizes[form.starts].tolist()
-        self._firsts = places[form.starts].tolist()
+            if not isinstance(members, slice):
+                firsts[sizes == size] = np.searchsorted(members, form.starts[sizes == size])
+        self._sizes = sizes.tolist()
+        self._firsts = firsts.tolist()
 
     def take(self, index: int, allocate: Allocate | None) -> Batch:
         field = self._field

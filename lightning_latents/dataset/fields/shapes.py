@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lightning_latents.arrays import Ints, Mask
+from lightning_latents.arrays import Ints, Mask, repeated
 from lightning_latents.dataset.batch.tensors import element_counts
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import BadRow
@@ -43,7 +43,7 @@ class RowShapes:
     def _fixed(self, shape: tuple[int, ...], sizes: Ints) -> Ints:
         expected = math.prod(shape) * self._item_size
         _check(sizes, sizes != expected, f"shape {shape} of {self._dtype} needs {expected:,}")
-        return np.broadcast_to(np.array(shape, np.int64), (len(sizes), len(shape)))
+        return repeated(np.array(shape, np.int64), len(sizes))
 
     def _recorded(self, shapes: Ints, sizes: Ints) -> Ints:
         is_broadcast = shapes.strides[0] == 0

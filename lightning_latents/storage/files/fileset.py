@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_latents.arrays import Ints, Mask
+from lightning_latents.arrays import Ints, Mask, for_each
 from lightning_latents.errors import LatentsError
 from lightning_latents.storage.cache.leases import Lease
 from lightning_latents.storage.files.base import File, LocalFile
@@ -136,15 +136,16 @@ class FileSet:
 
     def spans(self, files: Ints, offsets: Ints | int, sizes: Ints | int) -> Spans:
         """Byte ranges of the numbered files. A range outside its file is an error that names the file."""
-        sizes = np.broadcast_to(np.asarray(sizes, np.int64), files.shape)
+        sizes = for_each(sizes, len(files))
         if self.is_cached and is_probe(len(files)):
             chosen = self._checked_files(files, offsets, sizes)
             return probe(chosen, np.broadcast_to(offsets, files.shape), sizes)
         if not self.is_cached and not self._has_room(files):
             return self._copy(files, offsets, sizes)
-        maps, addresses, file_sizes = self._maps(files)
+        is_one_file = len(files) > 0 and files[0] == files[-1] and (files == files[0]).all()
+        maps, addresses, file_sizes = self._maps(files[:1] if is_one_file else files)
         self._check_ranges(files, offsets, sizes, file_sizes)
-        spans = Spans(addresses + offsets, sizes, (maps,))
+        spans = Spans(addresses + for_each(offsets, len(files)), sizes, (maps,))
         if self.request_rows and not reads_parts():
             request_pages(spans)
         return spans
@@ -208,10 +209,11 @@ class FileSet:
         outside = out_of_range(offsets, sizes, file_sizes)
         if outside.any():
             first = int(outside.argmax())
-            start = int(np.broadcast_to(offsets, files.shape)[first])
+            start = int(for_each(offsets, len(files))[first])
+            size = int(np.broadcast_to(file_sizes, files.shape)[first])
             raise LatentsError(
                 f"{self.files[files[first]].label} is damaged: it refers to bytes {start:,} to "
-                f"{start + int(sizes[first]):,}, but has {int(file_sizes[first]):,}. Restore it, or write it again."
+                f"{start + int(sizes[first]):,}, but has {size:,}. Restore it, or write it again."
             )
 
     def _has_room(self, files: Ints) -> bool:
@@ -254,6 +256,8 @@ class FileSet:
 
     def _distinct(self, files: Ints) -> Ints:
         """`np.unique`, without its sort where the rows outnumber the files."""
+        if len(files) == 1:
+            return files
         if len(self.files) > 8 * len(files):
             return np.unique(files)
         is_read = np.zeros(len(self.files), bool)

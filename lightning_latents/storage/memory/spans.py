@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from lightning_latents.arrays import Bytes, Ints
+from lightning_latents.arrays import Bytes, Ints, for_each
 from lightning_latents.storage.memory.even import EvenSpans
 from lightning_latents.storage.memory.uneven import UnevenSpans
 
@@ -67,7 +67,7 @@ class Spans:
 
     def narrow(self, offsets: Ints | int, sizes: Ints | int) -> "Spans":
         """A part of each span. Formats check what they parsed first, so that their error can name the file."""
-        sizes = np.broadcast_to(np.asarray(sizes, np.int64), self.sizes.shape)
+        sizes = for_each(sizes, len(self))
         if out_of_range(offsets, sizes, self.sizes).any():
             raise IndexError("A byte range lies outside its span.")
         return Spans(self.addresses + offsets, sizes, self.owners)
