@@ -112,7 +112,8 @@ class Source:
         copy_to_cache: Read a slow mounted folder through the cache, as if it were an object store.
         storage_options: The object store's settings, such as its endpoint. Credentials come from the environment.
         read_ahead: What the kernel loads from the disk. "files" lets it read around each row, which is best when the
-            data fits in memory. "rows" asks only for the rows of the next batches. "auto" chooses by the data's size.
+            data fits in memory. "rows" asks only for the rows of the next batches. "auto" chooses by the data's size,
+            and takes "rows" for a small part of wide MDS or LitData rows.
         allow_pickle: Decode pickled values. That can run any code, so set it only for files that you trust.
     """
 

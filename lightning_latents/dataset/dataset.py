@@ -227,7 +227,7 @@ def _choose_read_ahead(sources: Sequence[OpenSource]) -> None:
     for source in sources:
         setting = source.config.read_ahead
         for files in source.table.file_sets():
-            files.request_rows = setting == "rows" or (setting == "auto" and not fits)
+            files.request_rows |= setting == "rows" or (setting == "auto" and not fits)
 
 
 def _describe_field(field: FieldSchema) -> str:

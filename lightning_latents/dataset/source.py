@@ -12,7 +12,7 @@ import numpy as np
 from lightning_latents.arrays import Ints
 from lightning_latents.config import Source, is_dataset
 from lightning_latents.config.source import end_token
-from lightning_latents.dataset.fields.declared import Fields, settle_fields
+from lightning_latents.dataset.fields.declared import Fields, settle_fields, stored_names
 from lightning_latents.dataset.fields.flatten import flatten
 from lightning_latents.dataset.fields.settings.classes import find_classes
 from lightning_latents.dataset.join.joined import join_tables, skipped_by_joins
@@ -26,7 +26,7 @@ from lightning_latents.dataset.select.selection import select_rows
 from lightning_latents.dataset.select.skipped import without
 from lightning_latents.dataset.tokens.lists import ListBlocks
 from lightning_latents.dataset.tokens.positions import WithPositions, has_segments, with_positions
-from lightning_latents.dataset.views import View
+from lightning_latents.dataset.views import View, main_table
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.base import Table
 from lightning_latents.formats.detect import open_table
@@ -92,6 +92,8 @@ def open_source(source: Source) -> OpenSource:
     joins = join_tables(table, source)
     table = joins[-1] if joins else table
     fields = {} if is_own else settle_fields(source, name, table, joins[-1].declared if joins else {})
+    if source.read_ahead == "auto" and main_table(table).is_small_part(stored_names(fields)):
+        table.files.request_rows = True  # already for the rows that opening looks at
     fields = find_classes(source, table, fields)
     if has_segments(source):
         fields = with_positions(fields, name)

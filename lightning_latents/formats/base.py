@@ -1,7 +1,7 @@
 """The protocol that every format implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -160,6 +160,10 @@ class Table(ABC):
     def locate_is_slow(self) -> bool:
         """Whether `locate` reads or requests each row. It is then given fewer rows at a time."""
         return any(files.request_rows or len(files.files) > map_limit() for files in self.file_sets())
+
+    def is_small_part(self, names: Collection[str]) -> bool:
+        """Whether these fields lie far apart from row to row, so that the pages around them hold nothing of use."""
+        return False
 
     @cached_property
     def shard_ends(self) -> Ints:

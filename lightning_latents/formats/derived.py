@@ -14,6 +14,7 @@ buffers lie. Rows are then read like a user's own, through a `FileSet`, so no de
 
 import json
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -26,6 +27,7 @@ from lightning_latents.errors import LatentsError
 from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.files.base import File
 from lightning_latents.storage.files.fileset import FileSet
+from lightning_latents.storage.memory.maps import libc
 from lightning_latents.storage.memory.spans import Spans
 from lightning_latents.storage.progress import CacheWrite
 
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _BATCH_BYTES = 16 * 2**20  # Small pieces are merged up to this size, since opening a file visits each record batch.
+_LONG_SECONDS = 0.1  # Quicker work has used little memory, and there may be thousands of such files.
 _METADATA_KEY = b"json"
 
 # Where one column of one record batch lies. Strings have a table of `offsets`, and numbers a `width` in bytes.
@@ -87,8 +90,20 @@ class ColumnWriter:
 def write_columns(fill: Callable[[ColumnWriter], None], stream: BinaryIO) -> None:
     """Write the derived file whose rows and metadata `fill` gives."""
     writer = ColumnWriter(stream)
+    start = time.monotonic()
     fill(writer)
     writer._finish()
+    if time.monotonic() - start > _LONG_SECONDS:
+        _return_free_memory()
+
+
+def _return_free_memory() -> None:
+    """Arrow and the C library keep what was freed. After a large table, that would stay for the whole run."""
+    import pyarrow as pa
+
+    pa.default_memory_pool().release_unused()
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def derive(

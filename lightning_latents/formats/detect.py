@@ -6,7 +6,8 @@ from lightning_latents.config import Source
 from lightning_latents.errors import LatentsError, suggest, warn
 from lightning_latents.formats.base import Table
 from lightning_latents.formats.chosen import ChosenFiles, choose_files
-from lightning_latents.formats.registry import FILE_FORMATS, FORMATS, PATH_FORMATS, REOPENERS, load
+from lightning_latents.formats.globs import is_glob
+from lightning_latents.formats.registry import FILE_FORMATS, FORMATS, GLOB_OPENER, PATH_FORMATS, REOPENERS, load
 from lightning_latents.formats.samples.listing import Walk, walk
 from lightning_latents.formats.strays import doubt_files
 from lightning_latents.storage.files.links import refuse_broken_folder_links
@@ -24,11 +25,12 @@ def open_table(source: Source) -> Table:
 def open_joined_table(source: Source, main: Table, key: str | None) -> Table:
     """The other side of a join, which has no `layout` to set. It must match the rows of `main`, which settles that."""
     source = with_ranges_listed(source)
-    location = find_location(source)
-    entry = PATH_FORMATS.get(_ask_finders(location) or "")
-    if entry and entry.keyed_opener:
-        keyed: Table = load(entry.keyed_opener)(location, key)
-        return keyed
+    if _open_large_glob(source) is None:  # else the finders need not list it again
+        location = find_location(source)
+        entry = PATH_FORMATS.get(_ask_finders(location) or "")
+        if entry and entry.keyed_opener:
+            keyed: Table = load(entry.keyed_opener)(location, key)
+            return keyed
     twin = replace(source, layout="stacked" if main.keys() is None else "samples")
     try:
         table = _open_quietly(source)
@@ -63,8 +65,22 @@ def _for_join(error: LatentsError) -> LatentsError:
 def _open_quietly(source: Source) -> Table:
     if source.format is not None and source.format not in FORMATS:
         raise LatentsError(f"Unknown format {source.format!r}. {suggest(source.format, FORMATS)}")
+    table = _open_large_glob(source)
+    if table is not None:
+        return table
     location = find_location(source)
     return _open_remembered(location, source) or _open_anew(location, source)
+
+
+def _open_large_glob(source: Source) -> Table | None:
+    def choose() -> ChosenFiles | None:
+        location = find_location(source)
+        format = source.format or _ask_finders(location)
+        return None if format in PATH_FORMATS else _choose(location, source, format)
+
+    is_pattern = not isinstance(source.path, tuple) and is_glob(str(source.path))
+    table: Table | None = load(GLOB_OPENER)(source, choose, _open_files) if is_pattern else None
+    return table
 
 
 def _open_remembered(location: Location, source: Source) -> Table | None:
@@ -77,14 +93,17 @@ def _open_anew(location: Location, source: Source) -> Table:
     if format in PATH_FORMATS:
         table: Table = load(PATH_FORMATS[format].opener)(location, source)
         return table
+    return _open_files(_choose(location, source, format))
 
+
+def _choose(location: Location, source: Source, format: str | None) -> ChosenFiles:
     found = walk(location) if location.names is None else Walk(list(location.names))
     if not location.folder.is_remote:
         refuse_broken_folder_links(location.folder.label, found.names)
     if format is None and location.names is None:
         for guard in dict.fromkeys(entry.guard for entry in PATH_FORMATS.values() if entry.guard):
             load(guard)(location, found.names)
-    return _open_files(choose_files(location, found, source))
+    return choose_files(location, found, source)
 
 
 def _ask_finders(location: Location) -> str | None:

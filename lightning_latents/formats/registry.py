@@ -60,6 +60,8 @@ _TEXT = PathFormat("tables.opener:open_text", "tables.opener:find_text", keyed_o
 
 # (Location, Source) -> the table that `Table.remember` left a note of, or None. They are asked before any format.
 REOPENERS = ("samples.folder:reopen",)
+# (Source, a function that chooses its files, one that opens them) -> the table, or None. It is asked before those.
+GLOB_OPENER = "samples.glob_listing:open_large_glob"
 
 # The keys are the values of `Source(format=)` and of `Table.format`. Finders are asked in this order.
 FORMATS: dict[str, FileFormat | PathFormat] = {

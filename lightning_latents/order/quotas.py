@@ -18,9 +18,11 @@ _CLOCK_OFFSETS = 2**40
 def lanes_by_bucket(state: State) -> dict[str, list[int]]:
     """Lane numbers, by bucket and then by source key: an order that ignores how the sources were listed."""
     buckets = defaultdict(list)
-    for number, lane in sorted(enumerate(state.lanes), key=lambda item: (item[1].bucket, item[1].source)):
-        buckets[lane.bucket].append(number)
-    return dict(buckets)
+    sources = [lane.source for lane in state.lanes]
+    names = [lane.bucket for lane in state.lanes]
+    for number in sorted(range(len(sources)), key=sources.__getitem__):
+        buckets[names[number]].append(number)
+    return dict(sorted(buckets.items()))
 
 
 def grouping_at(state: State, step: int | None) -> tuple[int, bool]:
@@ -100,7 +102,8 @@ class _Mixture:
     """Shares the ticks of the clock among the buckets, and each bucket's rows among its lanes, by weight."""
 
     def __init__(self, state: State) -> None:
-        self._weights = _lane_weights(state)
+        self._lanes = tuple(state.lanes)
+        self._item_weights = _item_weights(state)
         self._buckets = lanes_by_bucket(state)
         pace = state.known_pace
         batch_size, self._rounds_down = state.grouping
@@ -108,14 +111,12 @@ class _Mixture:
         self._parts_per_tick = pace.per_step
         self._part_rows = [pace.part_rows(bucket, batch_size) if batch_size else 1 for bucket in self._buckets]
         # Weights count rows, so a bucket with larger parts gets fewer of them.
-        self._part_weights = [
-            sum((self._weights[number] for number in numbers), Fraction()) / rows
-            for numbers, rows in zip(self._buckets.values(), self._part_rows, strict=True)
-        ]
+        self._bucket_weights = [sum(self._weights(numbers)) for numbers in self._buckets.values()]
+        self._part_weights = list(map(Fraction, self._bucket_weights, self._part_rows))
 
     def ticks(self, rows: int) -> int:
         """How far so many rows move the clock."""
-        parts = rows * sum(self._part_weights, Fraction()) / sum(self._weights)
+        parts = rows * sum(self._part_weights, Fraction()) / sum(self._bucket_weights)
         ticks = parts / self._parts_per_tick
         return math.floor(ticks) if self._rounds_down else math.ceil(ticks)
 
@@ -125,15 +126,20 @@ class _Mixture:
         return [after - before for before, after in pairs]
 
     def _items_until(self, clock: int) -> list[int]:
-        items = [0] * len(self._weights)
+        items = [0] * len(self._lanes)
         if not clock:
             return items
         parts = deal(clock * self._parts_per_tick, self._part_weights)
         for numbers, count, rows in zip(self._buckets.values(), parts, self._part_rows, strict=True):
-            dealt = deal(count * rows, [self._weights[number] for number in numbers])
+            dealt = deal(count * rows, self._weights(numbers))
             for number, share in zip(numbers, dealt, strict=True):
                 items[number] = share
         return items
+
+    def _weights(self, numbers: list[int]) -> list[int]:
+        """A source's weight is split among its lanes by their items."""
+        lanes = map(self._lanes.__getitem__, numbers)
+        return [self._item_weights[lane.source] * lane.rows for lane in lanes]
 
 
 def _shared_out(state: State) -> State:
@@ -148,15 +154,22 @@ def _shared_out(state: State) -> State:
         mixture = _Mixture(state)
         clock = opening + mixture.ticks(max(_epoch_size(state) - state.position, 0))
         quotas = mixture.items_between(opening, clock)
-    lanes = [replace(lane, start=lane.count, quota=quota) for lane, quota in zip(state.lanes, quotas, strict=True)]
-    return replace(state, lanes=tuple(lanes), clock=clock)
+    return replace(state, lanes=tuple(map(_with_quota, state.lanes, quotas)), clock=clock)
+
+
+def _with_quota(lane: LaneState, quota: int) -> LaneState:
+    return LaneState(
+        lane.source, lane.bucket, lane.rows, lane.count, quota, lane.count, lane.open_pass, lane.passed_over
+    )
 
 
 def _next_stretch(lane: LaneState, skipped_items: int, quota: int) -> LaneState:
     start = lane.start + lane.quota + skipped_items
     is_pass_open = lane.open_pass is not None and start < lane.open_pass.end
-    return replace(
-        lane,
+    return LaneState(
+        lane.source,
+        lane.bucket,
+        lane.rows,
         start=start,
         quota=quota,
         count=start,
@@ -195,12 +208,13 @@ def _sources_of_lanes(state: State) -> list[SourceFacts]:
     return [sources[lane.source] for lane in state.lanes]
 
 
-def _lane_weights(state: State) -> list[Fraction]:
-    """A source's weight is split among its lanes by their items. Without weights, an item counts `repeats` times."""
+def _item_weights(state: State) -> dict[int, int]:
+    """The weight of one item by its source's key, scaled to whole numbers. Without weights, it is `repeats`."""
     totals: Counter[int] = Counter()
     for lane in state.lanes:
         totals[lane.source] += lane.rows
     per_item = {}
     for key, source, weight in zip(state.keys, state.sources, weights_at(state, state.stage), strict=True):
         per_item[key] = source.repeats if weight is None else weight / (totals[key] or 1)
-    return [per_item[lane.source] * lane.rows for lane in state.lanes]
+    scale = math.lcm(*(weight.denominator for weight in per_item.values()))
+    return {key: int(weight * scale) for key, weight in per_item.items()}

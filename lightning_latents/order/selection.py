@@ -23,6 +23,8 @@ class Selection(ABC):
 
     def count_below(self, rows: Ints) -> Ints:
         """How many selected rows lie before each of these stored rows."""
+        if 0 < self.count <= 4 * len(rows):
+            return np.searchsorted(self.rows(np.arange(self.count)), rows)
         low = np.zeros_like(rows)
         high = np.full_like(rows, self.count)
         for _ in range(self.count.bit_length()):
@@ -63,6 +65,21 @@ class ListedRows(Selection):
 
     def count_below(self, rows: Ints) -> Ints:
         return np.searchsorted(self._rows, rows)
+
+
+class SpacedRows(Selection):
+    """The rows of a rising range."""
+
+    def __init__(self, rows: range) -> None:
+        self.count = len(rows)
+        self._start = rows.start
+        self._step = rows.step
+
+    def rows(self, indices: Ints) -> Ints:
+        return self._start + indices * self._step
+
+    def count_below(self, rows: Ints) -> Ints:
+        return (-((self._start - rows) // self._step)).clip(0, self.count)
 
 
 class _Strata(Selection):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lightning_latents.arrays import Ints
-from lightning_latents.dataset.select.row_lists import AllRowsBut
+from lightning_latents.dataset.select.skipped import AllRowsBut
 from lightning_latents.dataset.views import View, main_table
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.base import Cells, FileSeries, Table

@@ -1,7 +1,9 @@
 """Read the keys of a table's rows, and match keys that different programs have spelt in different ways."""
 
+import hashlib
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -9,9 +11,11 @@ import pyarrow.compute as pc
 
 from lightning_latents.arrays import Ints
 from lightning_latents.dataset.join.names import ROW
+from lightning_latents.dataset.join.partitions import count_distinct, places_in
 from lightning_latents.dataset.select.scan import read_scalars, scan
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.base import StoredField, Table
+from lightning_latents.formats.derived import split_bytes
 from lightning_latents.order.selection import AllRows, ListedRows
 
 _EXTENSION = r"\.[A-Za-z][A-Za-z0-9]{0,10}$"
@@ -22,7 +26,8 @@ def as_keys(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     text = values.cast(pa.large_string())
     if isinstance(text, pa.ChunkedArray):
         text = text.combine_chunks()
-    return pc.if_else(pc.equal(text, ""), None, text)
+    is_blank = pc.equal(text, "")
+    return pc.if_else(is_blank, None, text) if is_blank.true_count else text
 
 
 def read_keys(table: Table, name: str | None, rows: Ints | None = None, *, allow_pickle: bool = False) -> pa.Array:
@@ -35,9 +40,26 @@ def read_keys(table: Table, name: str | None, rows: Ints | None = None, *, allow
     selection = AllRows(table.rows) if rows is None else ListedRows(rows)
     pieces = []
     for piece, located in scan(table, [name], selection):
+        if table.fields[name].kind == "text":
+            spans = located[name].spans
+            with suppress(pa.ArrowInvalid):  # `read_scalars` says which row is not text
+                terminated = split_bytes(spans.joined(), spans.sizes + 1)
+                pieces.append(pc.binary_replace_slice(terminated, -1, 2**62, b"").cast(pa.large_string()))
+                continue
         scalars = read_scalars(table, name, piece, located[name], allow_pickle)
         pieces.append(pa.array(scalars.values, mask=scalars.missing).cast(pa.large_string()))
     return as_keys(pa.chunked_array(pieces, pa.large_string()))
+
+
+def digest_of_names(table: Table) -> str | None:
+    """None if the rows have no names."""
+    names = table.keys()
+    if names is None:
+        return None
+    digest = hashlib.sha256()
+    for buffer in as_keys(names).buffers():
+        digest.update(buffer or b"")
+    return digest.hexdigest()
 
 
 def cut_keys(keys: pa.Array, pattern: str | None, table: Table) -> pa.Array:
@@ -63,7 +85,7 @@ def can_be_keys(field: StoredField) -> bool:
 
 
 def are_distinct(keys: pa.Array) -> bool:
-    return bool(pc.count_distinct(keys).as_py() == len(keys))
+    return count_distinct(keys) == len(keys)
 
 
 def only_counts(index: pa.Array, rows: Ints | None = None) -> bool:
@@ -91,21 +113,20 @@ def find_keys(wanted: pa.Array, known: pa.Array) -> Ints:
     One side may add a file extension or leading folders, or lose leading zeros. The plainest spelling that matches
     the most is used for all keys, and never one under which two keys would become the same.
     """
-    best = pc.index_in(wanted, known, skip_nulls=True)
-    if best.null_count:
-        distinct = _count_distinct(wanted, known)
+    best = places_in(wanted, known)
+    if _unmatched(best):
+        distinct = count_distinct(wanted), count_distinct(known)
         for respelt in _spellings(wanted, known):
-            places = pc.index_in(*respelt, skip_nulls=True)
-            if places.null_count < best.null_count and _count_distinct(*respelt) == distinct:
+            places = places_in(*respelt)
+            if _unmatched(places) < _unmatched(best) and tuple(map(count_distinct, respelt)) == distinct:
                 best = places
-            if not best.null_count:
+            if not _unmatched(best):
                 break
-    found: Ints = best.fill_null(-1).cast(pa.int64()).to_numpy()
-    return found
+    return best
 
 
-def _count_distinct(left: pa.Array, right: pa.Array) -> tuple[int, int]:
-    return pc.count_distinct(left).as_py(), pc.count_distinct(right).as_py()
+def _unmatched(places: Ints) -> int:
+    return int(np.count_nonzero(places < 0))
 
 
 def _spellings(left: pa.Array, right: pa.Array) -> Iterator[tuple[pa.Array, pa.Array]]:

@@ -1,6 +1,5 @@
 """Decide which row of a joined table belongs to each row of a source. One process a node does, and caches it."""
 
-import hashlib
 import json
 from collections.abc import Collection, Iterator, Sequence
 from typing import cast
@@ -12,8 +11,17 @@ import pyarrow.compute as pc
 from lightning_latents.arrays import Ints, Mask
 from lightning_latents.config import Join, Source
 from lightning_latents.dataset.join.inputs import SharedRows, shared_rows
-from lightning_latents.dataset.join.keys import as_keys, can_be_keys, cut_keys, find_keys, only_counts, read_keys, show
+from lightning_latents.dataset.join.keys import (
+    can_be_keys,
+    cut_keys,
+    digest_of_names,
+    find_keys,
+    only_counts,
+    read_keys,
+    show,
+)
 from lightning_latents.dataset.join.names import KEY, ROW
+from lightning_latents.dataset.join.partitions import count_distinct
 from lightning_latents.dataset.join.position import OrderCheck, has_evidence
 from lightning_latents.dataset.select.downloads import announce_scan
 from lightning_latents.dataset.views import identity, main_table
@@ -153,8 +161,8 @@ class _Matcher:
         self._our_field = our_field
         self._columns = sorted(columns)
         self._source = source
-        self._our_names = _digest_of_names(table) if our_field is None else None
-        self._their_names = _digest_of_names(other)
+        self._our_names = digest_of_names(table) if our_field is None else None
+        self._their_names = digest_of_names(other)
         self._we_have_keys = our_field is not None or self._our_names is not None
         self._doubt: str | None = None
 
@@ -207,8 +215,11 @@ class _Matcher:
         wanted = cut_keys(self._read(self._table, ours), self._our_pattern, self._table)
         theirs = self._choose_theirs(wanted)
         known = cut_keys(self._read(self._other, theirs), self._their_pattern, self._other)
-        self._refuse_duplicates(theirs, known)
         their_rows = find_keys(wanted, known)
+        is_found = np.zeros(len(known) + 1, bool)  # The last is for -1.
+        is_found[their_rows] = True
+        if not is_found[:-1].all():  # Of two rows with one key, only the first is ever found.
+            self._refuse_duplicates(theirs, known)
         writer.append({"their_row": their_rows})
         unmatched = int(np.count_nonzero(their_rows < 0))
         writer.metadata.update(ours=ours, theirs=theirs, known=show(known), unmatched=unmatched, doubt=self._doubt)
@@ -300,14 +311,15 @@ class _Matcher:
         return read_keys(table, name, allow_pickle=self._source.allow_pickle)
 
     def _refuse_duplicates(self, name: str | None, keys: pa.Array) -> None:
+        if count_distinct(keys) == len(keys) - keys.null_count:
+            return
         counts = pc.value_counts(keys.drop_null())
         repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
-        if len(repeated):
-            owner = self._other.label if name is None else f"Column {name!r} of {self._other.label}"
-            raise LatentsError(
-                f"{owner} has duplicate keys ({len(repeated):,}): {examples(repeated[:9].to_pylist())}. "
-                "Keep one row for each key, or join by another column."
-            )
+        owner = self._other.label if name is None else f"Column {name!r} of {self._other.label}"
+        raise LatentsError(
+            f"{owner} has duplicate keys ({len(repeated):,}): {examples(repeated[:9].to_pylist())}. "
+            "Keep one row for each key, or join by another column."
+        )
 
     def _no_such_column(self) -> LatentsError:
         key, other = str(self._key), self._other
@@ -326,14 +338,3 @@ def _telling_index(table: Table) -> str | None:
         if can_be_keys(table.fields[name]) and not only_counts(read_keys(table, name)):
             return name
     return None
-
-
-def _digest_of_names(table: Table) -> str | None:
-    """None if the rows have no names."""
-    names = table.keys()
-    if names is None:
-        return None
-    digest = hashlib.sha256()
-    for buffer in as_keys(names).buffers():
-        digest.update(buffer or b"")
-    return digest.hexdigest()

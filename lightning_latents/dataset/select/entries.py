@@ -1,8 +1,10 @@
 """Turn the entries of a list of rows, which are indices, booleans or keys, into checked rows of a table."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from itertools import filterfalse
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,7 +29,8 @@ class Entries:
     count the flat rows, and a key stands for all parts of its stored row.
     """
 
-    def __init__(self, source: Source, argument: str, table: Table, label: str) -> None:
+    def __init__(self, source: Source, argument: str, table: Table, label: str, warn: Callable[[str], None]) -> None:
+        self.warn = warn
         self.source = source
         self.table = table
         self.label = label
@@ -78,18 +81,29 @@ class Entries:
         count = self.table.rows
         outside = indices[(indices < 0) | (indices >= count)]
         if len(outside):
-            raise LatentsError(
-                f"{self.label} lists the rows {examples(outside[:9].tolist())}, but {self.table.label} has the rows "
-                f"0 to {count - 1:,}. Correct the list; it may belong to other data, or count from 1."
-            )
+            raise self._outside(outside[:9].tolist())
         if len(indices) > 2 and len(indices) in (count, self.main.rows) and indices.max() <= 1:
             raise LatentsError(
                 f"{self.label} holds a 0 or a 1 for each row, which could be indices or a mask. "
                 "Give a mask as booleans: true and false."
             )
-        rows, counts = np.unique(indices.astype(np.int64), return_counts=True)
-        self._refuse_repeats(rows[counts > 1][:9].tolist())
-        return cast(Ints, rows)
+        rows = indices.astype(np.int64)
+        rows.sort()
+        is_repeat = rows[1:] == rows[:-1]
+        if not is_repeat.any():
+            return rows
+        self._refuse_repeats(np.unique(rows[1:][is_repeat])[:9].tolist())
+        return np.unique(rows)
+
+    def from_range(self, indices: range) -> range:
+        """The same, with no list of the rows."""
+        rising = indices if indices.step > 0 else indices[::-1]
+        if rising and (rising[0] < 0 or rising[-1] >= self.table.rows):
+            is_inside = range(self.table.rows).__contains__
+            head = indices[: self.table.rows + 1] if is_inside(indices[0]) else range(0)
+            inside = bisect_left(head, True, key=lambda row: not is_inside(row))
+            raise self._outside(list(filterfalse(is_inside, indices[inside : inside + 9])))
+        return rising
 
     def from_keys(self, keys: "pa.Array | Sequence[str]") -> Ints:
         """Several rows may store one key, which then stands for them all."""
@@ -124,6 +138,12 @@ class Entries:
 
         announce_scan(self.label, self.source, self.main, [name], AllRows(self.main.rows))
         return read_keys(self.main, name, allow_pickle=self.source.allow_pickle)
+
+    def _outside(self, rows: list[int]) -> LatentsError:
+        return LatentsError(
+            f"{self.label} lists the rows {examples(rows)}, but {self.table.label} has the rows "
+            f"0 to {self.table.rows - 1:,}. Correct the list; it may belong to other data, or count from 1."
+        )
 
     def _refuse_repeats(self, repeated: list[Any]) -> None:
         """Leaving a row out twice is harmless. Listing it twice may be meant as a weight, which it is not."""

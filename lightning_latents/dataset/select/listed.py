@@ -1,19 +1,21 @@
 """The rows that `rows`, `exclude` or `skip_rows` lists: indices, a mask or keys, given directly or in a file."""
 
+import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from lightning_latents.arrays import Ints
-from lightning_latents.config import Source
+from lightning_latents.config import Join, Source
 from lightning_latents.dataset.join.names import ROW
 from lightning_latents.dataset.select.entries import Entries
-from lightning_latents.errors import LatentsError, examples
+from lightning_latents.dataset.views import identity, main_table
+from lightning_latents.errors import LatentsError, examples, warn
 from lightning_latents.formats.arrays.parsers import npy
 from lightning_latents.formats.base import Table
 from lightning_latents.formats.tables.opener import is_columnar
@@ -22,21 +24,45 @@ from lightning_latents.storage.files.base import File
 from lightning_latents.storage.files.location import find_location
 
 INDEX_HEADER = ROW
+_LONG_LIST = 2**20  # bytes
 
 
-def listed_rows(source: Source, argument: str, table: Table) -> Ints:
+def listed_rows(source: Source, argument: str, table: Table, warn: Callable[[str], None] = warn) -> Ints:
     """The rising rows of `source.rows`, `source.exclude` or `source.skip_rows`, as `argument` says."""
     given = getattr(source, argument)
     if isinstance(given, str | os.PathLike):
         file = _find_file(source, argument, given)
-        entries = Entries(source, argument, table, f"{argument} ({file.label})")
+        entries = Entries(source, argument, table, f"{argument} ({file.label})", warn)
         rows = _from_file(entries, file, given)
     else:
-        entries = Entries(source, argument, table, argument)
+        entries = Entries(source, argument, table, argument, warn)
         rows = _from_values(entries, given)
     if argument == "rows" and not len(rows):
         raise LatentsError(f"{entries.label} lists no row of {table.label}. Fill it in, or leave it out to keep all.")
     return rows
+
+
+def listed_range(source: Source, table: Table) -> range:
+    """The rising rows of `source.rows`, where that is a range."""
+    assert isinstance(source.rows, range)
+    return Entries(source, "rows", table, "rows", warn).from_range(source.rows)
+
+
+def key_of_long_list(source: Source, argument: str, table: Table) -> str | None:
+    """All that `listed_rows` depends on, for a file or an array that takes long to check. It is None for any other."""
+    given = getattr(source, argument)
+    if isinstance(given, np.ndarray) and given.dtype.kind in "biu" and given.nbytes >= _LONG_LIST:
+        digest = hashlib.sha256(np.ascontiguousarray(given).data).hexdigest()
+        return f"{given.dtype.str} {given.shape} {digest} {table.rows} {main_table(table).rows}"
+    file = _find_file(source, argument, given) if isinstance(given, str | os.PathLike) else None
+    if file is None or file.size < _LONG_LIST:
+        return None
+    from lightning_latents.dataset.join.keys import digest_of_names  # It imports pyarrow, which takes a while.
+
+    # Asking a folder of files for its identity looks at every file, and a list goes by their names.
+    stored = digest_of_names(main_table(table)) or identity(main_table(table), list(main_table(table).fields))
+    join_keys = [join.key for join in cast(Sequence[Join], source.join or ())]
+    return ascii((file.label, file.identity, table.label, table.rows, list(table.fields), join_keys, stored))
 
 
 def _find_file(source: Source, argument: str, path: str | os.PathLike[str]) -> File:
@@ -82,7 +108,8 @@ def _load_json(file: File, label: str) -> Any:
 
 def _from_values(entries: Entries, given: Any) -> Ints:
     if isinstance(given, range):
-        given = np.arange(given.start, given.stop, given.step)
+        rising = entries.from_range(given)
+        return np.arange(rising.start, rising.stop, rising.step) if len(rising) > 1 else np.array(rising, np.int64)
     if hasattr(given, "__array__"):
         values = np.asarray(given)
         if values.shape[1:] == (1,):

@@ -29,7 +29,7 @@ from lightning_latents.dataset.join.keys import (
 from lightning_latents.dataset.join.names import KEY, ROW
 from lightning_latents.dataset.select.entries import Entries
 from lightning_latents.dataset.views import is_fetched, origin
-from lightning_latents.errors import LatentsError, examples, warn
+from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.detect import open_table
 from lightning_latents.formats.tables.pandas_index import leading_index_columns
 from lightning_latents.formats.tables.text.delimited import read_delimited
@@ -79,7 +79,7 @@ def from_delimited(entries: Entries, data: bytes, label: str) -> Ints:
     if header == _LONE_PANDAS_COLUMN:
         if pc.any(pc.equal(column, header)).as_py():
             return _from_column(entries, header, column)
-        warn(
+        entries.warn(
             f"{entries.label} starts with the line 0, which is read as an entry. If it is the header that pandas gives "
             f"a column with no name, replace it with {KEY if entries.has_names else ROW}. If not, put that line above."
         )
@@ -156,7 +156,7 @@ def _doubt_key_column(entries: Entries, name: str, likely: _Columns) -> None:
 
 
 def _warn_of_choice(entries: Entries, name: str, columns: _Columns) -> None:
-    warn(
+    entries.warn(
         f"{entries.label} has several columns, and {name!r} is read as the list, which is a guess: "
         f"{_describe(columns)}. Name the one that lists the rows {_header_for(entries)}."
     )
@@ -212,7 +212,7 @@ def _from_labels(entries: Entries, labels: pa.Array) -> Ints:
     numbers, is_whole = _whole_numbers(labels)
     may_be_indices = (is_whole & (numbers >= 0) & (numbers < entries.table.rows)).all()
     if may_be_indices and not np.array_equal(np.unique(numbers), rows):
-        warn(
+        entries.warn(
             f"The pandas index of {entries.label} ({show(labels)}) is matched with that of {entries.table.label}. "
             f"Read as indices that count from 0, it would name other rows. Name that column {KEY} if it holds labels "
             f"of the source's index, or {ROW} if it holds indices."
@@ -252,7 +252,7 @@ def _warn_of_stored_field(entries: Entries, header: str, name: str, lines: pa.Ar
         values = _whole_numbers(lines[:4])[0].tolist()
     field = name if name.isidentifier() else f"`{name}`"
     operator = "in" if entries.argument == "rows" else "not in"
-    warn(
+    entries.warn(
         f"{entries.label} is read as indices that count the rows from 0, but its header {header!r} names a field of "
         f"{entries.table.label}. If it holds indices, change the header to {ROW}. If it holds values of that field, "
         f'set where="{field} {operator} [{examples(values, 3)}]" in its place.'
@@ -274,7 +274,7 @@ def _are_stored_keys(entries: Entries, lines: pa.Array) -> bool:
         return False
     if numbers.max() >= entries.table.rows or _matches(lines, "^0[0-9]").any():
         return True
-    warn(
+    entries.warn(
         f"{entries.label} lists {show(lines)}, which are read as indices. They are also the keys of other rows of "
         f"{entries.table.label}. Give the list the header {ROW} for indices, or {KEY} for keys."
     )

@@ -6,11 +6,21 @@ from typing import TypeVar
 import numpy as np
 
 from lightning_latents.arrays import Ints
-from lightning_latents.dataset.select.row_lists import AllRowsBut
 from lightning_latents.errors import LatentsError
 from lightning_latents.order.selection import Selection
 
 Result = TypeVar("Result")
+
+
+class AllRowsBut(Selection):
+    """A few rows left out of very many, with no list of the rest."""
+
+    def __init__(self, count: int, sorted_rows: Ints) -> None:
+        self.count = count - len(sorted_rows)
+        self._kept_before = sorted_rows - np.arange(len(sorted_rows))
+
+    def rows(self, indices: Ints) -> Ints:
+        return indices + np.searchsorted(self._kept_before, indices, side="right")
 
 
 class _Without(Selection):

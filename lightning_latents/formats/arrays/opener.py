@@ -12,6 +12,7 @@ from lightning_latents.formats.arrays.stacking.stacked import StackedTable
 from lightning_latents.formats.base import FileLayout, Table
 from lightning_latents.formats.chosen import ChosenFiles
 from lightning_latents.formats.globs import with_globs
+from lightning_latents.formats.registry import FILE_FORMATS, load
 from lightning_latents.formats.samples.index import LABEL
 from lightning_latents.formats.samples.opener import open_archives, open_file_per_row
 from lightning_latents.formats.tokens.open import open_tokens
@@ -28,6 +29,12 @@ def open_arrays(files: ChosenFiles) -> Table:
     if LABEL not in table.listing.columns:
         table.layout_doubt = doubt
     return table
+
+
+def are_rows(files: ChosenFiles) -> bool:
+    """Whether these are several files of arrays, with a row in each."""
+    is_ours = load(FILE_FORMATS[files.format].opener) is open_arrays
+    return is_ours and len(files.names) > 1 and _find_layout(files)[0] == "samples"
 
 
 def open_zips(files: ChosenFiles) -> Table:

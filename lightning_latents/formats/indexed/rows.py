@@ -1,6 +1,7 @@
 """Rows laid out as a `u32` size for each column that needs one, then the columns back to back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,12 +12,15 @@ from lightning_latents.errors import BadRow, LatentsError
 from lightning_latents.formats.base import Cells, StoredField, spread
 from lightning_latents.formats.indexed.headers import ArrayHeader, all_alike
 from lightning_latents.formats.indexed.shards import IndexedTable
-from lightning_latents.storage.files.base import File
+from lightning_latents.storage.files.base import File, LocalFile
+from lightning_latents.storage.memory.page_hints import reading_parts, reads_parts, request_pages
 from lightning_latents.storage.memory.spans import Spans
 
 _LARGEST_ARRAY_HEADER = 1024
 _SHARDS_SEARCHED_FOR_DTYPE = 16
 _LONGEST_HEAD = 192
+_WIDE_ROW = 2**16  # bytes
+_SMALL_PART = 1 / 4
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,16 @@ class RowTable(IndexedTable):
                 raise LatentsError(f"{self._describe_bad(name, int(rows[bad.row]), bad)} {way_out}") from None
         return cells
 
+    def is_small_part(self, names: Collection[str]) -> bool:
+        """It goes by the first row. A shard in the cache is in memory when it is read, so it is not asked for."""
+        filled = np.flatnonzero(self._counts)
+        file = self.files.files[filled[0]] if len(filled) else None
+        if not isinstance(file, LocalFile) or file.size < _WIDE_ROW * self._counts[filled[0]]:
+            return False
+        sizes = {name: size for name, (_, size) in self._first_row(file).items()}
+        wanted = [sizes[name] for name in names if name in sizes]
+        return bool(wanted) and sum(wanted) < _SMALL_PART * sum(sizes.values())
+
     def _columns(self, rows: Ints, names: Sequence[str]) -> dict[str, tuple[Spans, Spans]]:
         """Each column, and the same from the quickest place that holds at least its array's header."""
         shards, places = self.split(rows)
@@ -98,8 +112,14 @@ class RowTable(IndexedTable):
         starts, ends = self.files.numbers(shards, 4 + 4 * places, "<u4", 2).T.astype(np.int64, order="C")
         extents = ends - starts
         self._check_extents(rows, extents, extents < self._fixed_bytes, self._fixed_bytes)
-        spans = self.files.spans(shards, starts, extents)
-        heads = spans.gather(min(self._head_bytes, int(extents.min())))
+        head_bytes = min(self._head_bytes, int(extents.min()))
+        # Of wide rows, only the sizes and then the wanted columns are requested from the disk.
+        requests_columns = self.files.request_rows and not reads_parts() and extents.mean() >= _WIDE_ROW
+        with reading_parts() if requests_columns else nullcontext():
+            spans = self.files.spans(shards, starts, extents)
+        if requests_columns:
+            request_pages(spans.narrow(0, head_bytes))
+        heads = spans.gather(head_bytes)
         recorded = np.ascontiguousarray(heads[:, : 4 * self._size_count]).view("<u4")
         # Where all rows agree, as they mostly do, the sums below are of plain integers.
         sizes = recorded[0].tolist() if all_alike(recorded) else list(recorded.T.astype(np.int64, order="C"))
@@ -116,6 +136,8 @@ class RowTable(IndexedTable):
             offsets = place.fixed_before + before[place.recorded_before]
             size = sizes[place.recorded_before] if place.size is None else place.size
             column = spans.narrow(offsets, size)
+            if requests_columns:
+                request_pages(column)
 
             header = self._headers.get(name)
             front_size = np.minimum(size, header.usual_length) if header else size
@@ -161,14 +183,20 @@ class RowTable(IndexedTable):
         return "uint8"
 
     def _peek(self, file: File, name: str) -> bytes:
-        """The start of a column in a shard's first row, by small reads that do not download a remote file."""
+        """The start of a column in a shard's first row. If that is damaged, reading the shard in full will say so."""
+        offset, size = self._first_row(file).get(name, (0, 0))
+        return file.read(offset, min(size, _LARGEST_ARRAY_HEADER)) if size else b""
+
+    def _first_row(self, file: File) -> dict[str, tuple[int, int]]:
+        """Each column's offset and size, unless the row is damaged. Its small reads do not download a remote file."""
         start = int.from_bytes(file.read(4, 4), "little")
         end = int.from_bytes(file.read(8, 4), "little")
         recorded = file.read(start, 4 * self._size_count)
         sizes = [int.from_bytes(recorded[4 * at : 4 * at + 4], "little") for at in range(self._size_count)]
         if start + sum(sizes) + self._fixed_bytes != end:
-            return b""  # Reading the shard in full will say what is wrong with it.
-        place = self._places[name]
-        offset = start + place.fixed_before + sum(sizes[: place.recorded_before])
-        size = sizes[place.recorded_before] if place.size is None else place.size
-        return file.read(offset, min(size, _LARGEST_ARRAY_HEADER))
+            return {}
+        columns = {}
+        for name, place in self._places.items():
+            offset = start + place.fixed_before + sum(sizes[: place.recorded_before])
+            columns[name] = offset, sizes[place.recorded_before] if place.size is None else place.size
+        return columns

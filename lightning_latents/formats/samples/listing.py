@@ -19,6 +19,7 @@ from lightning_latents.formats.names import split_name
 from lightning_latents.formats.samples.index import VERSION, IndexWriter, SampleIndex
 from lightning_latents.formats.samples.loose import find_loose_files
 from lightning_latents.formats.samples.naming import LABELS_FILE, group_rows, in_natural_order
+from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.cache.folder import file_name
 from lightning_latents.storage.files.atomic import atomic_write
 from lightning_latents.storage.files.base import LocalFile, LocalFolder
@@ -71,9 +72,19 @@ def remembered_listing(location: Location, source: Source) -> tuple[SampleIndex,
     with suppress(OSError, ValueError, LookupError, TypeError):
         note = json.loads(_note_path(location, source).read_bytes())
         if all(_stamp(folder.path, name) == stamp for name, stamp in note["stamps"].items()):
-            path = str(location.cache.path / "listings" / note["listing"])
-            return SampleIndex.read(LocalFile(path, os.stat(path), is_ours=True)), tuple(note["doubts"])
+            return read_listing(location.cache, note["listing"]), tuple(note["doubts"])
     return None
+
+
+def read_listing(cache: Cache, name: str) -> SampleIndex:
+    path = str(cache.path / "listings" / name)
+    return SampleIndex.read(LocalFile(path, os.stat(path), is_ours=True))
+
+
+def settled_stamps(folders: Sequence[str]) -> dict[str, Stamp] | None:
+    """The stamps of these folders, unless they cannot vouch for what is in them."""
+    stamps = {folder: _stamp(folder, "") for folder in folders}
+    return stamps if all(map(_is_a_tick_old, stamps.values())) and not _is_fuse(folders[0]) else None
 
 
 def make_listing(files: "ChosenFiles") -> SampleIndex:

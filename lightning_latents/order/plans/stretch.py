@@ -9,7 +9,7 @@ from lightning_latents.arrays import Ints
 from lightning_latents.order.hashing import Stream, hash_arrays, hash_int
 from lightning_latents.order.plans.plan import divide_up
 from lightning_latents.order.quotas import lanes_by_bucket
-from lightning_latents.order.saving.state import LaneState, State
+from lightning_latents.order.saving.state import MovedLanes, State
 from lightning_latents.order.shuffles.interleave import Interleave
 
 
@@ -136,7 +136,7 @@ class Stretch:
     def _moved(self, steps: int) -> State:
         served = np.empty_like(self._served)
         served[self._members] = self._mixtures.counts(self._positions_after(steps))
-        lanes = tuple(map(LaneState.at, self.state.lanes, (self.starts + served).tolist()))
+        lanes = MovedLanes(self.state.lanes, (self.starts + served).tolist())
         advance = int((served - self._served).sum())
         return replace(self.state, lanes=lanes, position=self.state.position + advance)
 

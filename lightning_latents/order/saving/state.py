@@ -1,8 +1,9 @@
 """The place in a run: one small value, the same on every rank."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightning_latents.config import BlockShuffle
 from lightning_latents.order.recipe import Settings, SourceFacts
@@ -39,6 +40,26 @@ class LaneState:
         return LaneState(
             self.source, self.bucket, self.rows, self.start, self.quota, count, self.open_pass, self.passed_over
         )
+
+
+class MovedLanes(Sequence[LaneState]):
+    """Lanes with other counts. Each is made as it is read: keeping thousands would set off Python's full collection."""
+
+    def __init__(self, lanes: Sequence[LaneState], counts: list[int]) -> None:
+        self._lanes: Sequence[LaneState] = lanes._lanes if isinstance(lanes, MovedLanes) else lanes
+        self._counts = counts
+
+    def __len__(self) -> int:
+        return len(self._counts)
+
+    def __iter__(self) -> Iterator[LaneState]:
+        return map(LaneState.at, self._lanes, self._counts)
+
+    def __getitem__(self, place: Any) -> Any:
+        return tuple(self)[place] if isinstance(place, slice) else self._lanes[place].at(self._counts[place])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and tuple(self) == tuple(other)
 
 
 class AddedWeight(NamedTuple):
@@ -78,7 +99,7 @@ class State:
     sources: tuple[SourceFacts, ...]
     keys: tuple[int, ...]  # a number for each source, which stays with it when others come and go
     next_key: int
-    lanes: tuple[LaneState, ...]
+    lanes: Sequence[LaneState]
     epoch: int
     position: int
     step: int | None  # the steps since the run began. It is None in a run that was saved with version 1

@@ -150,7 +150,7 @@ class Interleave:
         return rises
 
 
-def deal(total: int, weights: Sequence[Fraction]) -> list[int]:
+def deal(total: int, weights: Sequence[Fraction | int]) -> list[int]:
     """Split `total` in proportion to exact weights. No share ever shrinks as `total` grows.
 
     The weights are halved as in `Interleave`, but with numbers of any size, and rounded to the nearest. The result

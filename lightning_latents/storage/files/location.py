@@ -76,18 +76,12 @@ def _expand(path: str) -> Sequence[str]:
     """The path itself if it exists, and otherwise what it matches as a glob."""
     if os.path.exists(path):
         return [path]
-    # The folders on the way may have brackets in their names.
-    folder = next(parent for parent in Path(path).parents if os.path.isdir(parent))
-    parts = Path(path).relative_to(folder).parts
+    folder, parts = _split_glob(path)
     refuse_broken_link(os.path.join(folder, parts[0]))
-
-    def match(parts: Sequence[str]) -> list[str]:
-        return glob.glob(os.path.join(glob.escape(str(folder)), *parts), recursive=True)
-
     # A glob passes over a folder that it cannot enter.
     for depth in range(1, len(parts)):
-        refuse_broken_folder_links("", match(parts[:depth]))
-    matches = match(parts)
+        refuse_broken_folder_links("", _match(folder, parts[:depth]))
+    matches = _match(folder, parts)
     if matches:
         return sorted(matches, key=natural_key)
 
@@ -99,6 +93,30 @@ def _expand(path: str) -> Sequence[str]:
     if any(character in path for character in "*?["):
         raise LatentsError(f"No file matches {path}. Correct the pattern.")
     raise LatentsError(f"{path} does not exist. Correct the path; a relative one starts at the working directory.")
+
+
+def searched_folders(source: Source) -> list[str]:
+    """All folders whose entries decide what a local glob matches. There are none for any other path."""
+    pattern = str(source.path)
+    if isinstance(source.path, tuple) or is_url(pattern):
+        return []
+    path = os.path.abspath(os.path.expanduser(pattern))
+    if os.path.exists(path):
+        return []
+    folder, parts = _split_glob(path)
+    deepest = len(parts) if parts[-1] == "**" else len(parts) - 1
+    below = {match for depth in range(1, deepest + 1) for match in _match(folder, [*parts[:depth], ""])}
+    return [folder, *sorted(below)]
+
+
+def _split_glob(path: str) -> tuple[str, tuple[str, ...]]:
+    """The deepest folder that exists, which may have brackets in its name, and the parts of the path below it."""
+    folder = next(parent for parent in Path(path).parents if os.path.isdir(parent))
+    return str(folder), Path(path).relative_to(folder).parts
+
+
+def _match(folder: str, parts: Sequence[str]) -> list[str]:
+    return glob.glob(os.path.join(glob.escape(folder), *parts), recursive=True)
 
 
 def with_ranges_listed(source: Source) -> Source:
