@@ -12,7 +12,7 @@ from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import real, rows, scale, speed, uneven
+from benchmarks import growth, real, rows, scale, speed, uneven
 from benchmarks.processes import Servers, TaskFailed
 from benchmarks.report import Report
 from benchmarks.run import FULL, QUICK, Run
@@ -30,6 +30,8 @@ _ONCE = {
         *(scale.billion, scale.shards, scale.epochs),
         *(uneven.packs, uneven.pack_index, uneven.ranges, uneven.range_index),
         rows.balancing,
+        *(growth.row_lists, growth.many_lanes, growth.shards_by_buckets),
+        *(growth.keyed_join, growth.large_glob, growth.small_column),
     )
 }
 

@@ -23,7 +23,7 @@ _LONGEST_EXIT = 15
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
 # glibc may hand each freed batch back to the kernel, which can halve a loader's speed. Ours sees to that itself.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
-_OUR_MODULES = ("ours", "fitting", "remote_ours", "scale_tasks", "uneven_tasks")
+_OUR_MODULES = ("ours", "fitting", "growth_tasks", "remote_ours", "scale_tasks", "uneven_tasks")
 
 
 class TaskFailed(Exception):
