@@ -22,6 +22,7 @@ _TOOLS = {
     "pack": "Write any readable source as our format or as LitData.",
     "trace": "Show where a checkpoint stands, the rows of any step, and the steps of any row.",
     "plan": "Show a run's steps, and each source's share and passes, before any training.",
+    "bench": "Measure how fast a config's data is read, where the time goes, and what may help.",
 }
 
 

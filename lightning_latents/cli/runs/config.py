@@ -7,8 +7,8 @@ from functools import cached_property
 
 from lightning_latents.cli.config_file import read_config
 from lightning_latents.cli.output import held_warnings
-from lightning_latents.cli.runs.datasets import build_datasets
 from lightning_latents.cli.runs.ranks import count_ranks
+from lightning_latents.cli.runs.user_code import build_datasets
 from lightning_latents.config import Buckets, Sources, as_sources
 from lightning_latents.config.schedule import by_step
 from lightning_latents.config.values import number, whole
@@ -34,7 +34,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add("config", metavar="CONFIG", help="a LightningCLI config, or a YAML file with LatentDataModule's arguments")
     add("--world-size", type=int, help="data-parallel ranks; by default trainer.devices x trainer.num_nodes")
     add("--accumulate", type=int, help="batches per step; by default trainer.accumulate_grad_batches")
-    add("--allow-import", action="store_true", help="build the datasets that the config names, which runs their code")
+    add("--allow-import", action="store_true", help="build the datasets and functions that the config names")
     add("--json", action="store_true", help="print JSON")
 
 
@@ -54,8 +54,8 @@ class RunConfig:
     def _open(self, sources: Sources) -> None:
         data = self.data
         splits = Splits({"train": sources}, data.get("val_fraction"), data.get("split_seed", 0), data.get("split_by"))
-        (self._dataset,) = splits.open("train")
-        self.lanes = Lanes(self._dataset, self.options.arrangement(training=True))
+        (self.dataset,) = splits.open("train")
+        self.lanes = Lanes(self.dataset, self.options.arrangement(training=True))
 
     @cached_property
     def unfiltered(self) -> "RunConfig | None":
@@ -72,21 +72,24 @@ class RunConfig:
 
     def lanes_for(self, saved: State) -> Lanes:
         """The lanes that a resume from this state would have."""
-        return self.lanes.resumed(self._dataset, saved)
+        return self.lanes.resumed(self.dataset, saved)
 
     def layout(self, world_size: int | None, accumulate: int | None, batch_size: int | None = None) -> Layout:
+        placement = self.placement(world_size, accumulate, batch_size)
+        return placement.layout(self.options.drop_last, must_divide=not isinstance(self.options.bucket_by, Buckets))
+
+    def placement(self, world_size: int | None, accumulate: int | None, batch_size: int | None = None) -> Placement:
         """That of rank 0. What is None is taken from the config."""
         if world_size is None:
             world_size = self.data.get("world_size") or count_ranks(self.trainer)
         if accumulate is None:
             accumulate = self.trainer.get("accumulate_grad_batches", 1)
-        placement = Placement(
+        return Placement(
             Batching(batch_size or self.data.get("batch_size"), self.data.get("global_batch_size")),
             accumulate=whole("accumulate", accumulate),
             ranks=(0, whole("world_size", world_size)),
             even_steps="deepspeed" in _class_name(self.trainer.get("strategy")).lower(),
         )
-        return placement.layout(self.options.drop_last, must_divide=not isinstance(self.options.bucket_by, Buckets))
 
     @cached_property
     def limit(self) -> Limit:

@@ -16,6 +16,7 @@ from lightning_latents.loading.feeds.progress import ProgressCounter, SourceProg
 from lightning_latents.loading.log import logger
 from lightning_latents.loading.options import Function, Options
 from lightning_latents.loading.pipeline import Pipeline
+from lightning_latents.loading.waiting import WaitWatch
 from lightning_latents.order.cursor import Cursor
 from lightning_latents.order.plans.checks import whole_epoch
 from lightning_latents.order.plans.plan import Plan
@@ -47,6 +48,7 @@ class TrainingFeed(Feed):
         super().__init__(dataset, options, placement)
         self._place: Place = LoaderPlace(Cursor(self.lanes.recipe, options.on_data_change), [])
         self._has_logged_dropped_rows = False
+        self._waits = WaitWatch()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy belongs to no Trainer."""
@@ -97,9 +99,11 @@ class TrainingFeed(Feed):
                 cursor.set_epoch(epoch + 1)
                 return
             self._log_dropped_rows(plan)
+            # A loop of the user's own may do nothing but read.
+            is_watched = not self.keeps_own_place and plan.layout.rank == 0
             with closing(self._run(plan, numbers, worker_init_fn)) as batches:
                 for number in numbers:
-                    batch = next(batches)
+                    batch = self._waits.take(batches, number == numbers[-1]) if is_watched else next(batches)
                     cursor.take()
                     yield batch
                     if number == numbers[-1]:
