@@ -209,6 +209,41 @@ TABLES = {name: source(f"tables/{name}") for name in SAME_VALUES | OTHER_VALUES}
     "in two files": source("tables/parts/*.csv"),
 }
 
+TOKENS = source("chat", fields=["id", "tokens"])
+PACK = {"fields": "tokens", "length": 16, "value": -100}
+SCHEDULED = [MIXTURE[0] | {"weight": {0: 3, 2: 1}}, MIXTURE[1] | {"weight": 1}]
+
+# What 839d40b does not know.
+SINCE_THE_FIRST_RELEASE = {
+    "sizes of buckets": config(UNEVEN, bucket_by={"by": "height", "sizes": {"128": 2}}, loss_weight="rows"),
+    "ranges with a budget": config(
+        source("chat", fields={"tokens": {"pad": "bucket"}}), bucket_by={"by": "tokens", "edges": 3, "budget": 24}
+    ),
+    "buckets of two keys": config(UNEVEN, bucket_by={"by": ["_source", "height"]}, drop_last=False),
+    "packs": config(TOKENS, pack=PACK, loss_weight="tokens", global_batch_size=2),
+    "packs in blocks": config(TOKENS, pack=PACK, shuffle={"block_rows": 8}, global_batch_size=2),
+    "pad to a multiple": config(
+        source("chat", fields={"tokens": {"pad": {"length": "longest", "multiple": 4, "mask": "keep"}}})
+    ),
+    "scheduled weights": config(SCHEDULED),
+    "scheduled batch size": config(NPY, global_batch_size={0: 2, 2: 4}),
+    "skip_steps": config(NPY, skip_steps={2: 1}),
+    "skip_rows": config(NPY | {"skip_rows": [3, 4]}),
+    "repeats": config([MIXTURE[0] | {"repeats": 1.5}, MIXTURE[1]]),
+    "row_weight": config(TOKENS | {"row_weight": "1 / count(speaker)"}),
+    "split_by a field": config(TOKENS, val_fraction=0.3, split_by="speaker"),
+    "split_by the key": config(samples("npy_samples"), val_fraction=0.3, split_by="_key", global_batch_size=2),
+    "crop": config(source("chat", fields={"tokens": {"crop": {"length": 2}}})),
+    "scattered crop": config(source("chat", fields={"tokens": {"crop": {"length": 2, "scattered": True}}})),
+    "classes": config(source("chat", fields={"speaker": {"classes": True}})),
+    "blocks of token lists": config(source("chat", fields=["tokens"], block_size=8, stride=6, documents=True)),
+    "hdf5": config(source("chunked.h5")),
+    "megatron": config(source("megatron/text.bin", format="megatron")),
+    "raw": config(source("rows.f32", format="raw", fields={"x": {"dtype": "float32", "shape": [2]}})),
+    "ours, appended to": config(source("chat")),
+    "ours, version 2": config(source("captions", fields={"text": {"options": {"pad": "longest"}, "axis": 0}})),
+}
+
 # A run whose config changed on the way: its config now, and the earlier ones, each of which ran for a step.
 _CONTINUED = {"on_data_change": "continue"}
 HISTORIES = {
@@ -218,12 +253,16 @@ HISTORIES = {
     "continued with another source": (config(MIXTURE, **_CONTINUED), [config(NPY)]),
     "saved after a change of weights": (config(REWEIGHTED), [config(WEIGHTED), config(REWEIGHTED, **_CONTINUED)]),
     "saved after a change of seed": (config(NPY, seed=1), [config(NPY), config(NPY, seed=1, **_CONTINUED)]),
+    "saved after rows were skipped": (
+        config(NPY | {"skip_rows": [3]}),
+        [config(NPY), config(NPY | {"skip_rows": [3]})],
+    ),
 }
 
 
 def all_configs():
     sources = FORMATS | FILTERS | JOINS | FIELDS
-    configs = {name: config(train) for name, train in sources.items()} | ORDERS | SPLITS
+    configs = {name: config(train) for name, train in sources.items()} | ORDERS | SPLITS | SINCE_THE_FIRST_RELEASE
     configs |= {f"fixture {name}": value for name, value in FIXTURES.items()}
     configs |= {f"table {name}": config(train, global_batch_size=2) for name, train in TABLES.items()}
     return configs

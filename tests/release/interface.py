@@ -7,7 +7,7 @@ from importlib import import_module
 from unittest import mock
 
 MODULES = ["lightning_latents", "lightning_latents.transforms", "lightning_latents.pytorch_lightning"]
-TOOLS = ["inspect", "verify", "stats", "pack", "trace"]
+TOOLS = ["inspect", "verify", "stats", "pack", "trace", "plan", "bench"]
 _PROTOCOLS = ["__call__", "__enter__", "__exit__", "__getitem__", "__getitems__", "__iter__", "__len__"]
 
 

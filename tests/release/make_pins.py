@@ -60,6 +60,7 @@ def write_data(data):
     import numpy as np
 
     from tests.release.datasets import place, write_all
+    from tests.release.newer_datasets import write_newer
     from tests.release.spellings import write_spellings
 
     write_all(data, count=12)
@@ -71,6 +72,7 @@ def write_data(data):
     np.savez(data / "long_buckets.npz", id=np.arange(5000, dtype=np.int16), bucket=np.arange(5000, dtype=np.uint8) % 3)
     for number in range(40):
         np.save(place(data / f"many_shards/x_{number}.npy"), np.arange(2 * number, 2 * number + 2))
+    write_newer(data)
 
 
 def pin(data, config, saved_by):

@@ -14,7 +14,8 @@ def steps_in(summed_up):
 
 def sampled(is_fit):
     """Every twelfth of the cases that fit is quick, and the rest are slow."""
-    fitting = [each for each in CASES if len(steps_in(each.values[1]["resumed"])) > 2 and is_fit(each.values[1])]
+    unsteered = [each for each in CASES if each.values[0] == "839d40b"]
+    fitting = [each for each in unsteered if len(steps_in(each.values[1]["resumed"])) > 2 and is_fit(each.values[1])]
     assert fitting
     return [each._replace(marks=[pytest.mark.slow] if number % 12 else []) for number, each in enumerate(fitting)]
 

@@ -9,7 +9,7 @@ from lightning_latents.arrays import Ints
 from lightning_latents.config import Pack, Pad
 from lightning_latents.dataset.batch.axis import Axis, Purpose
 from lightning_latents.dataset.batch.form import Batch, BatchForm, Describe, LocatedField
-from lightning_latents.dataset.batch.lines import Lines, Slots
+from lightning_latents.dataset.batch.lines import Frames, Lines
 from lightning_latents.dataset.batch.padding import pad_value
 from lightning_latents.dataset.batch.segments import Segments
 from lightning_latents.dataset.batch.tensors import Allocate
@@ -34,11 +34,11 @@ class Packed:
             lengths = np.minimum(lengths, pack.length)
 
         bounds = np.append(0, np.cumsum(counts))
-        slots = Slots(bounds[form.batch_numbers] + form.packs, lengths, bounds, np.full_like(counts, pack.length))
-        _refuse_overflow(slots, pack, describe)
-        self.segments = Segments(slots)
+        frames = Frames(bounds[form.batch_numbers] + form.packs, lengths, bounds, np.full_like(counts, pack.length))
+        _refuse_overflow(frames, pack, describe)
+        self.segments = Segments(frames)
         self._lines = {
-            field.name: Lines(field, axes[field.name], slots, filling_value(pack, field.name, field.cast))
+            field.name: Lines(field, axes[field.name], frames, filling_value(pack, field.name, field.cast))
             for field in fields
         }
 
@@ -65,11 +65,11 @@ def filling_value(pack: Pack, name: str, dtype: torch.dtype) -> torch.Tensor:
     return pad_value(name, Pad(pack.length, value=value), dtype)
 
 
-def _refuse_overflow(slots: Slots, pack: Pack, describe: Describe) -> None:
-    fullest = int(slots.used.argmax())
-    if slots.used[fullest] > pack.length:
+def _refuse_overflow(frames: Frames, pack: Pack, describe: Describe) -> None:
+    fullest = int(frames.used.argmax())
+    if frames.used[fullest] > pack.length:
         raise LatentsError(
-            f"The pack that holds {describe(int(slots.first_rows[fullest + 1]) - 1)} has grown to length "
-            f"{slots.used[fullest]:,}, over its {pack.length:,}. Packs are planned from the stored lengths, so a "
+            f"The pack that holds {describe(int(frames.first_rows[fullest + 1]) - 1)} has grown to length "
+            f"{frames.used[fullest]:,}, over its {pack.length:,}. Packs are planned from the stored lengths, so a "
             "transform may shorten a row, but not lengthen it. Store the longer rows instead."
         )

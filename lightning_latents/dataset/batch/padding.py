@@ -13,7 +13,7 @@ from lightning_latents.arrays import Ints
 from lightning_latents.config import Pad
 from lightning_latents.dataset.batch.axis import Axis, Purpose
 from lightning_latents.dataset.batch.form import Batch, BatchForm, Describe, LocatedField
-from lightning_latents.dataset.batch.lines import Lines, Slots
+from lightning_latents.dataset.batch.lines import Frames, Lines
 from lightning_latents.dataset.batch.tensors import Allocate, to_cells
 from lightning_latents.errors import LatentsError
 
@@ -73,8 +73,8 @@ class Padded:
             _refuse_long_row(field, pad, axis.lengths, excess)
 
         kept = axis.lengths - np.maximum(excess, 0)
-        slots = Slots(np.arange(len(kept)), kept, np.array(form.bounds), lengths, is_filled_first=pad.side == "left")
-        self._lines = Lines(field, axis, slots, pad_value(field.name, pad, field.cast))
+        frames = Frames(np.arange(len(kept)), kept, np.array(form.bounds), lengths, is_filled_first=pad.side == "left")
+        self._lines = Lines(field, axis, frames, pad_value(field.name, pad, field.cast))
 
     def take(self, index: int, allocate: Allocate | None) -> Batch:
         batch = {self._name: self._lines.take(index)}

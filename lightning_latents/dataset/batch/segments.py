@@ -7,7 +7,7 @@ import torch
 
 from lightning_latents.arrays import Ints
 from lightning_latents.dataset.batch.form import Batch
-from lightning_latents.dataset.batch.lines import Slots
+from lightning_latents.dataset.batch.lines import Frames
 from lightning_latents.dataset.batch.tensors import Allocate, as_tensor
 from lightning_latents.storage.memory.spans import Spans
 
@@ -15,25 +15,25 @@ SEGMENT_FIELDS = ("segment_ids", "position_ids", "cu_seqlens", "max_seqlen")
 
 
 class Segments:
-    """The `SEGMENT_FIELDS` of rows that lie end to end in their slots.
+    """The `SEGMENT_FIELDS` of rows that lie end to end in their frames.
 
     What is left of a pack is filling: a sequence of its own, with the id 0. Segments of 2, 1 and 4 in two packs of 4
     have the ids [[1, 1, 2, 0], [3, 3, 3, 3]] and the positions [[0, 1, 0, 0], [0, 1, 2, 3]].
     """
 
-    def __init__(self, slots: Slots) -> None:
-        first_rows = slots.first_rows[slots.bounds]  # of each batch
-        ids = np.arange(1, len(slots.kept) + 1) - np.repeat(first_rows[:-1], np.diff(first_rows))
-        ids = np.insert(ids, slots.first_rows[1:], 0)
-        sizes = np.insert(slots.kept, slots.first_rows[1:], slots.free)
+    def __init__(self, frames: Frames) -> None:
+        first_rows = frames.first_rows[frames.bounds]  # of each batch
+        ids = np.arange(1, len(frames.kept) + 1) - np.repeat(first_rows[:-1], np.diff(first_rows))
+        ids = np.insert(ids, frames.first_rows[1:], 0)
+        sizes = np.insert(frames.kept, frames.first_rows[1:], frames.free)
         filled = np.flatnonzero(sizes)
         self._ids = ids[filled]
         self._sizes = sizes[filled]
-        self._bounds = np.searchsorted(filled, first_rows + slots.bounds).tolist()
-        self._counts = np.diff(slots.bounds).tolist()
-        self._lengths = slots.lengths.tolist()
+        self._bounds = np.searchsorted(filled, first_rows + frames.bounds).tolist()
+        self._counts = np.diff(frames.bounds).tolist()
+        self._lengths = frames.lengths.tolist()
         self._ends = np.append(0, np.cumsum(self._sizes))
-        positions = np.arange(slots.lengths.max())
+        positions = np.arange(frames.lengths.max())
         self._positions = Spans.within(positions, np.zeros_like(filled), self._sizes * positions.itemsize).uneven()
 
     def take(self, index: int, allocate: Allocate | None) -> Batch:
@@ -51,8 +51,8 @@ class Segments:
 
 def segment_fields(packs: Ints, lengths: Ints, pack_count: int, pack_length: int) -> Batch:
     """Those of one batch. `packs` ascend."""
-    slots = Slots(packs, lengths.astype(np.int64), np.array([0, pack_count]), np.array([pack_length]))
-    return Segments(slots).take(0, None)
+    frames = Frames(packs, lengths.astype(np.int64), np.array([0, pack_count]), np.array([pack_length]))
+    return Segments(frames).take(0, None)
 
 
 def with_segments(batch: dict[str, Any]) -> dict[str, Any]:
