@@ -4,6 +4,8 @@ A lane's item is in the stripe `item % pass_items % stripes`. So how many rows a
 follows from how far each lane has come at both. Arrays with two axes have a line for each lane.
 """
 
+import math
+
 import numpy as np
 
 from lightning_latents.arrays import Ints
@@ -43,9 +45,12 @@ class StripedMixture:
 
     def _positions(self, parts: Parts, rotations: Ints, owners: Ints, slots: Ints) -> Ints:
         ends = parts.firsts + parts.sizes
-        first_items = self._items_at(parts.firsts)
-        end_items = self._items_at(ends)
-        counts = (self._in_each_stripe(end_items) - self._in_each_stripe(first_items)).ravel()
+        # A part mostly starts where the one before it ends.
+        borders, among_borders = np.unique(np.append(parts.firsts, ends), return_inverse=True)
+        at_firsts, at_ends = np.split(among_borders, 2)
+        items = self._items_at(borders)
+        in_each = self._in_each_stripe(items)
+        counts = (in_each[at_ends] - in_each[at_firsts]).ravel()
         count_ends = np.cumsum(counts)
         through_all = (np.cumsum(parts.sizes) - parts.sizes)[owners] + slots
         cells = np.searchsorted(count_ends, through_all, side="right")  # each is a part and a stripe
@@ -53,7 +58,7 @@ class StripedMixture:
 
         met, which = np.unique(cells, return_inverse=True)
         met_parts, stripes = np.divmod(met, self._stripes)
-        before = self._in_stripe(first_items[:, met_parts], stripes)
+        before = self._in_stripe(items[:, at_firsts[met_parts]], stripes)
         at_rotation = self._in_stripe(self._items_at((parts.firsts + rotations)[met_parts]), stripes)
         turns = (turns + (at_rotation - before).sum(axis=0)[which]) % counts[cells]
 
@@ -64,7 +69,7 @@ class StripedMixture:
         run_parts = met_parts[run_cells]
         run_stripes = stripes[run_cells]
         lows = before[:, run_cells]
-        highs = self._in_stripe(end_items[:, run_parts], run_stripes)
+        highs = self._in_stripe(items[:, at_ends[run_parts]], run_stripes)
         origins = lows.sum(axis=0)
         wanted = origins + turns[starts_run], origins + turns[np.append(starts_run[1:], True)]
         lows, highs = self._narrowed(run_stripes, wanted, (parts.firsts[run_parts], ends[run_parts]), (lows, highs))
@@ -85,11 +90,11 @@ class StripedMixture:
         start, stop = positions
         lows, highs = counts
         lanes = len(self._starts)
-        margin = lanes  # rows. Each lane may be a row off its even share
+        margin = 2 * math.isqrt(lanes)  # rows. Each lane may be a row off its even share, but those mostly cancel
         while True:
             below = lows.sum(axis=0)
             rows = highs.sum(axis=0) - below
-            if (rows - (last - first)).mean() <= 4 * margin + 8:
+            if (rows - (last - first)).mean() <= 3 * margin + 8:
                 return lows, highs
             spacing = (stop - start) / rows
             new_start = (start + (first - below - margin) * spacing).astype(np.int64).clip(start, stop)
@@ -102,7 +107,7 @@ class StripedMixture:
             lows = np.where(holds_first, new_lows, lows)
             stop = np.where(holds_last, new_stop, stop)
             highs = np.where(holds_last, new_highs, highs)
-            margin *= 2
+            margin = max(2 * margin, lanes)
 
     def _listed(self, stripes: Ints, lows: Ints, highs: Ints) -> tuple[Ints, Ints]:
         """The rising positions of each stripe's rows between two counts, end to end, and where each stripe's start."""
