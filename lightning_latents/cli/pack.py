@@ -3,7 +3,7 @@
 import argparse
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from lightning_latents.arrays import Ints
 from lightning_latents.cli.output import show
 from lightning_latents.cli.pieces import object_bytes
 from lightning_latents.cli.progress import progress
@@ -26,12 +27,15 @@ from lightning_latents.dataset.fields.declared import Fields, map_options, optio
 from lightning_latents.dataset.fields.field import ValueType
 from lightning_latents.dataset.fields.reader import SourceReader
 from lightning_latents.dataset.fields.schema import settle_outputs
+from lightning_latents.dataset.join.joined import JoinedTable
 from lightning_latents.dataset.select.pieces import Pieces
+from lightning_latents.dataset.select.skipped import AllRowsBut
 from lightning_latents.dataset.source import OpenSource, open_source
-from lightning_latents.dataset.views import View, identity
+from lightning_latents.dataset.views import View, identity, main_table
 from lightning_latents.errors import BadRow, LatentsError, examples
 from lightning_latents.formats.base import StoredField
 from lightning_latents.formats.latents.array_lists import ArrayLists
+from lightning_latents.formats.latents.table import INPUT
 from lightning_latents.order.selection import Run
 from lightning_latents.storage.remote.urls import split_url
 from lightning_latents.writing.columns import JsonRows, ListRows
@@ -49,10 +53,43 @@ class _ResumingWriter(LatentWriter):
     def __init__(self, path: str, source: OpenSource, **options: Any) -> None:
         super().__init__(path, **options)
         files = identity(source.table, stored_names(source.fields))
-        self._source = digest_texts([files, source.selection_digest, ascii(source.fields)])
+        self._skipped = _skipped_inputs(source)
+        self._reason = f"skipped before {source.name} was packed"
+        self._source = digest_texts([files, source.selection_digest, ascii(source.fields), str(self._skipped.tolist())])
+        self._inputs = AllRowsBut(source.selection.count + len(self._skipped) + 1, self._skipped)
+
+    @property
+    def rows(self) -> int:
+        """The stored rows, without the skipped inputs."""
+        return self._rows - int(np.searchsorted(self._skipped, self._rows))
+
+    def _number(self, count: int) -> tuple[Sequence[int], Mapping[int, str]]:
+        if not len(self._skipped):
+            return super()._number(count)
+        *rows, following = self._inputs.rows(np.arange(self.rows, self.rows + count + 1)).tolist()
+        first, last = np.searchsorted(self._skipped, [self._rows, following])
+        return rows, dict.fromkeys(self._skipped[first:last].tolist(), self._reason)
 
     def _begin(self) -> Progress:
         return self._folder.begin(None, Progress.before_first_gap, self._source)
+
+
+def _skipped_inputs(source: OpenSource) -> Ints:
+    """The inputs that the source's writer or that of a join skipped. A copy that forgot them would join out of line.
+
+    There are none if the user has chosen or cut the rows, since those are then a new input.
+    """
+    left_out = np.empty(0, np.int64)
+    table = source.table
+    while isinstance(table, View):
+        if isinstance(table, JoinedTable):
+            left_out = np.union1d(left_out, table.match.skipped_rows)
+        table = table.inner
+    main = main_table(source.table)
+    if not source.selection.count + len(left_out) == source.table.rows == main.rows:
+        return left_out[:0]
+    inputs = AllRowsBut(main.rows + len(main.skipped_inputs), main.skipped_inputs)
+    return np.union1d(main.skipped_inputs, inputs.rows(left_out))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +109,7 @@ def run(args: argparse.Namespace) -> int:
         raise LatentsError("LitData has no place for a provenance. Leave out --provenance, or --to litdata.")
     config = only_source(sources_from(args), "a folder holds one, and records no weights")
     source = open_source(config).without_skipped()
-    notes = _left_out(source) if config.fields is None else []
+    notes = _left_out(source, args.to) if config.fields is None else []
     _refuse_own_folder(source, args.output)
     reader = _with_storable_objects(
         replace(source, fields=_without_choices(_without_crops(source.fields, notes), notes)), notes
@@ -131,9 +168,11 @@ def _parse_provenance(text: str | None) -> Mapping[str, Any]:
     return provenance
 
 
-def _left_out(source: OpenSource) -> list[str]:
+def _left_out(source: OpenSource, to: str) -> list[str]:
     """Notes on the fields that are not read by default. People delete the source afterwards, so they must know."""
     read = set(stored_names(source.fields))
+    if to == "latents" and len(_skipped_inputs(source)):
+        read.add(INPUT)  # the output's manifest gives it
     others = {name: field for name, field in source.table.fields.items() if name not in read}
     pickled = [name for name, field in others.items() if field.pickled]
     optional = [name for name, field in others.items() if not field.pickled]
@@ -148,7 +187,7 @@ def _left_out(source: OpenSource) -> list[str]:
 
 
 def _refuse_own_folder(source: OpenSource, output: str) -> None:
-    target = Path(output).expanduser()
+    target = Path(os.path.expanduser(output))
     root = Path(source.table.label)
     if is_url(output):
         files = [file.label for files in source.table.file_sets() for file in files.files]

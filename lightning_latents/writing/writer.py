@@ -1,7 +1,7 @@
 """`LatentWriter`: one process writes a dataset from start to end."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from types import TracebackType
 from typing import Any
@@ -72,10 +72,11 @@ class LatentWriter:
             )
         if self._shards is None:
             raise LatentsError("The writer is not open. Call write() inside `with LatentWriter(path) as writer:`.")
-        columns = to_columns(batch, self._shards.fields, self._rows, self._allow_nonfinite)
+        columns = to_columns(batch, self._shards.fields, self.rows, self._allow_nonfinite)
         count = max((column.rows for column in columns.values()), default=0)
-        self._shards.add(columns, range(self._rows, self._rows + count), {})
-        self._rows += count
+        rows, skipped = self._number(count)
+        self._shards.add(columns, rows, skipped)
+        self._rows += count + len(skipped)
 
     def __enter__(self) -> "LatentWriter":
         if self._shards is not None:
@@ -106,6 +107,10 @@ class LatentWriter:
                     shards.close()
         finally:
             self._folder.release()
+
+    def _number(self, count: int) -> tuple[Sequence[int], Mapping[int, str]]:
+        """The places of the next rows in the input, and the skipped places around them."""
+        return range(self._rows, self._rows + count), {}
 
     def _begin(self) -> Progress:
         return self._folder.begin(None, Progress.before_first_gap if self._resume else None)

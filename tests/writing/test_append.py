@@ -9,7 +9,15 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_latents import LatentDataset, LatentLoader, LatentsError, LatentsWarning, LatentWriter, Source
+from lightning_latents import (
+    LatentDataModule,
+    LatentDataset,
+    LatentLoader,
+    LatentsError,
+    LatentsWarning,
+    LatentWriter,
+    Source,
+)
 from lightning_latents.formats.latents.manifest import MANIFEST, UNFINISHED
 from tests.formats.test_manifest import PROVENANCE, VERSION_1, every_kind_of
 from tests.support.ranks import launch
@@ -117,6 +125,40 @@ def test_an_input_whose_old_rows_have_moved_gets_a_warning(tmp_path):
         predict(tmp_path, DataLoader([0, 1, 2, 3, 4], batch_size=4), append=True)
 
 
+def test_the_old_inputs_may_be_gone(tmp_path):
+    class OnlyNew(Numbers):
+        def __getitem__(self, index):
+            if index < 4:
+                raise RuntimeError("No such file")
+            return index
+
+    predict(tmp_path, DataLoader(Numbers(4), batch_size=4))
+    predict(tmp_path, DataLoader(OnlyNew(8), batch_size=4), append=True)
+    assert read_rows(tmp_path) == expected_rows(range(8))
+
+
+def test_a_resume_takes_in_the_new_rows_and_keeps_those_held_out(tmp_path):
+    def open_data():
+        data = LatentDataModule(tmp_path, batch_size=1, val_fraction=0.2, on_data_change="continue")
+        data.setup("fit")
+        return data
+
+    def ids(loader):
+        return {int(batch["id"]) for batch in loader}
+
+    write_rows(tmp_path, 20)
+    before = open_data()
+    loader = before.train_dataloader()
+    next(iter(loader))
+    state = loader.state_dict()
+    write_rows(tmp_path, 40, append=True)
+    after = open_data()
+    loader = after.train_dataloader()
+    loader.load_state_dict(state)
+    assert ids(before.val_dataloader()) < ids(after.val_dataloader())
+    assert ids(loader) == set(range(40)) - ids(after.val_dataloader())
+
+
 def write_week(path, ids, **options):
     with LatentWriter(path, shard_size=500, **{"provenance": {"encoder": "a"}} | options) as writer:
         writer.write(batch_of(ids))
@@ -126,6 +168,7 @@ def test_a_folder_of_datasets_is_one_source(tmp_path):
     write_week(tmp_path / "week10", range(7, 20))
     write_week(tmp_path / "week9", range(7))
     (tmp_path / "README.md").write_text("Weekly latents")
+    (tmp_path / "week12/.latents-progress").mkdir(parents=True)  # its writer has just begun
     assert read_rows(Source(tmp_path, expect={"encoder": "a"})) == expected_rows(range(20))
     leave_unfinished(tmp_path / "week11", 16)
     with pytest.warns(LatentsWarning, match="without 'week11', whose writer has not finished"):
@@ -139,7 +182,7 @@ def test_a_folder_of_datasets_is_one_source(tmp_path):
         (lambda path: shutil.copytree(VERSION_1, path / "b"), "has the fields"),
         (lambda path: write_week(path / "val", [1]), "look like different splits"),
         (lambda path: torch.save(torch.ones(2), path / "more.pt"), "separate datasets"),
-        (lambda path: (path / "images").mkdir(), "separate datasets"),
+        (lambda path: (path / "images/cats").mkdir(parents=True), "separate datasets"),
     ],
 )
 def test_datasets_that_do_not_belong_together_are_refused(tmp_path, add, message):

@@ -1,12 +1,14 @@
 """Bad inputs are left out and listed, and what is left still joins with other tables of the same input."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from lightning_latents import Join, LatentDataset, LatentsError, PrecomputeLatents, SkipRow, Source
+from lightning_latents import Join, LatentDataset, LatentLoader, LatentsError, PrecomputeLatents, SkipRow, Source
+from lightning_latents.cli import main
 from lightning_latents.formats.latents.manifest import MANIFEST
 from tests.writing.corpus import precompute, skipped_in, stored, undisturbed
 from tests.writing.encoding import Numbers, predict
@@ -84,6 +86,34 @@ def test_nonfinite_rows_are_dropped_only_on_request(tmp_path):
         PrecomputeLatents(tmp_path, skip_nonfinite=True, allow_nonfinite=True)
 
 
+def skipping_row_2(step):
+    def skipping(ids):
+        if 2 in ids:
+            raise SkipRow
+        return step(ids)
+
+    return skipping
+
+
+@pytest.mark.parametrize("batches", [{"batch_size": 4}, {"batch_sampler": [[3, 2, 0, 1]]}])
+def test_rows_that_are_tried_alone_are_stored_as_any_batch_is(tmp_path, batches):
+    loader = DataLoader(Numbers(4), **batches)
+    reused = torch.zeros(1)
+    predict(tmp_path / "reused", loader, skipping_row_2(lambda ids: reused.fill_(ids[0])))
+    assert column(tmp_path / "reused", "latent") == [0, 1, 3]
+    with pytest.raises(LatentsError, match=r"row 1 is float32 of shape \(2,\), but earlier rows hold"):
+        predict(tmp_path / "uneven", loader, skipping_row_2(lambda ids: torch.ones(1, 1 + ids[0])))
+    with pytest.raises(LatentsError, match="row 1 is float64"):
+        predict(tmp_path / "mixed", loader, skipping_row_2(lambda ids: {"score": [0.5 if ids == [1] else 1]}))
+
+
+def test_an_input_with_skip_rows_is_refused_before_anything_is_encoded(tmp_path):
+    dataset = LatentDataset(Source(encode(tmp_path / "a", 8, set()), skip_rows=[2]))
+    with pytest.raises(LatentsError, match="source with skip_rows"):
+        predict(tmp_path / "b", LatentLoader(dataset, batch_size=4, mode="eval"))
+    assert not (tmp_path / "b").exists()
+
+
 class WholeBatches(Holes):
     def __getitems__(self, indices):
         return torch.tensor([self[index] for index in indices])
@@ -117,6 +147,24 @@ def test_filters_see_only_the_rows_that_both_sides_have(tmp_path):
     join = Join(encode(tmp_path / "b", 10, {7}, "text"), fields={"other": "id"})
     source = Source(encode(tmp_path / "a", 10, {2}), join=join, where="other > 4", exclude=[8])
     assert column(source, "id") == [5, 6, 8]
+
+
+@pytest.mark.parametrize("holes", [{1}, {0, 4, 5, 9}])
+def test_a_packed_copy_joins_as_its_source_does(tmp_path, holes):
+    first = encode(tmp_path / "a", 10, holes)
+    second = encode(tmp_path / "b", 10, {7}, "text")
+    kept = [row for row in range(10) if row not in holes | {7}]
+    command = ["pack", str(first), str(tmp_path / "copy"), "--shard-size", "1"]
+    with mock.patch("lightning_latents.writing.folder.OutputFolder.finish", side_effect=LatentsError("Stopped.")):
+        assert main(command) == 2
+    (tmp_path / "copy/000000000006.latents.safetensors").unlink()
+    assert main(command) == 0
+    assert column(Source(tmp_path / "copy", join=second), "text") == [[10 * row] * 2 for row in kept]
+
+    assert main(["pack", str(first), str(tmp_path / "both"), "--join", str(second)]) == 0
+    assert column(Source(tmp_path / "both", fields=["_input"]), "_input") == kept
+    assert main(["pack", str(first), str(tmp_path / "some"), "--where", "id > 2"]) == 0
+    assert "skipped" not in json.loads((tmp_path / "some" / MANIFEST).read_text())
 
 
 def write_labels(path, ids):

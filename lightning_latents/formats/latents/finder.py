@@ -23,13 +23,17 @@ def find(location: Location) -> str | None:
 
 
 def datasets_in(folder: Folder) -> list[str]:
-    """The sub-folders in natural order, if each is a dataset and no other data lies beside them."""
+    """The sub-folders in natural order, if each is a dataset or empty, and no other data lies beside them."""
     folders, files = folder.children()
-    if not all(folder.find(f"{name}/{MANIFEST}") or folder.find(f"{name}/{UNFINISHED}") for name in folders):
+    datasets = []
+    for name in folders:
+        if folder.find(f"{name}/{MANIFEST}") or folder.find(f"{name}/{UNFINISHED}"):
+            datasets.append(name)
+        elif any(folder.children(name)):  # it is empty until a writer has the lock
+            return []
+    if not datasets or any(is_own_file(name) or format_of(name) in FILE_FORMATS for name in files):
         return []
-    if not folders or any(is_own_file(name) or format_of(name) in FILE_FORMATS for name in files):
-        return []
-    return sorted(folders, key=natural_key)
+    return sorted(datasets, key=natural_key)
 
 
 def refuse_parent(location: Location, names: Sequence[str]) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from lightning_latents.config import Source
 from lightning_latents.dataset.batch.tensors import as_tensor, torch_dtype
-from lightning_latents.errors import LatentsError, examples, warn
+from lightning_latents.errors import examples, warn
 from lightning_latents.formats.detect import open_table
 from lightning_latents.trainer.precompute.work import Work
 from lightning_latents.writing.columns import FieldRows
@@ -21,8 +21,8 @@ def check_last_row(work: Work, stored: Source) -> None:
     skipped = table.skipped_inputs
     last = table.rows - 1 + int(np.count_nonzero(skipped - np.arange(len(skipped)) < table.rows))
     columns = None
-    with suppress(OSError, LatentsError):  # the old inputs may be gone
-        columns = work.encode_alone([last])[last]
+    with suppress(Exception):  # the old inputs may be gone, and each library has its own error for that
+        (columns,) = work.encode_alone([last])
     if columns is None or isinstance(columns, str):
         return
     located = table.locate(np.array([table.rows - 1]), list(columns))

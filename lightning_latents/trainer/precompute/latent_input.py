@@ -30,6 +30,11 @@ class LatentInput(Input):
         feed = feed_of(loader)
         if feed.options.pack is not None:
             raise LatentsError("PrecomputeLatents stores a row for each row, so it cannot take packs. Remove pack.")
+        if any(len(source.skipped) for source in feed.lanes.sources):
+            raise LatentsError(
+                "PrecomputeLatents cannot number the rows of a source with skip_rows. Raise SkipRow for those rows in "
+                "eval_transform, which keeps the others' places in the input, or give them as exclude."
+            )
         layout = feed.layout()
         # Sizes that were given for a whole step are still shared among as many batches.
         placement = replace(feed.placement, ranks=(0, 1), accumulate=layout.world_size * layout.accumulate)

@@ -4,7 +4,8 @@ import math
 import signal
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,23 +108,24 @@ class Work:
         elif len(rows) == 1:
             self._store({}, [], {**skipped, rows[0]: str(outputs)})
         else:
-            alone = self.encode_alone(rows)  # the model does not say which row it means
-            for row in sorted([*rows, *skipped]):
-                columns = skipped[row] if row in skipped else alone[row]
-                if isinstance(columns, str):
-                    self._store({}, [], {row: columns})
-                else:
-                    self._store(columns, [row], {})
+            with closing(self.encode_alone(sorted(rows))) as alone:  # the model does not say which row it means
+                for row in sorted([*rows, *skipped]):
+                    columns = skipped[row] if row in skipped else next(alone)
+                    if isinstance(columns, str):
+                        self._store({}, [], {row: columns})
+                    else:
+                        self._store(columns, [row], {})
 
-    def encode_alone(self, rows: list[int]) -> dict[int, Columns | str]:
-        """What the model makes of each row in a batch of its own, or why it is skipped."""
-        results: dict[int, Columns | str] = {}
+    def encode_alone(self, rows: list[int]) -> Generator[Columns | str, None, None]:
+        """What the model makes of each row in a batch of its own, or why it is skipped.
+
+        Store each before asking for the next: it may settle the fields, and the model may reuse its memory.
+        """
         for loaded in self.source.load([[row] for row in rows], self._trainer.global_rank, are_few=True):
-            results |= loaded.skipped
-            for row in loaded.rows:
+            yield from loaded.skipped.values()
+            if loaded.rows:
                 outputs = self._step.run(loaded.batch)
-                results[row] = str(outputs) if isinstance(outputs, SkipRow) else self._columns(outputs, [row])
-        return results
+                yield str(outputs) if isinstance(outputs, SkipRow) else self._columns(outputs, loaded.rows)
 
     def sort(self, progress: Progress) -> None:
         """Put this rank's share of the piled rows into shards."""

@@ -84,7 +84,7 @@ def local_folder(path: str | os.PathLike[str]) -> Path:
         raise LatentsError(f"Expected the path of a folder to write, not {path!r}.")
     if re.match(r"(s3a?|gs|az|abfss?):/", text):
         raise LatentsError("A Path drops a slash of a URL, and would name a local folder. Give the URL as a string.")
-    return Path(text).expanduser().absolute()
+    return Path(os.path.expanduser(text)).absolute()
 
 
 @contextmanager
