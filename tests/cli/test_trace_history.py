@@ -371,3 +371,19 @@ def test_epochs_that_the_trainer_cuts_short_are_traced(paths, trace, tmp_path, l
     today = write_config("config.yaml", config, (1, 2), limit_train_batches=limit)
     assert traced_ids(trace, today, saved[-1], history, "--world-size", 1) == logged_ids(history)
     assert traced_ids(trace, today, saved[3], history, "--world-size", 1) == logged_ids(history)
+
+
+@pytest.mark.parametrize(
+    ("before", "edit", "weights"),
+    [
+        ({"skip_steps": {3: 7}}, lambda config: config, {"a": 9}),
+        ({"skip_steps": {3: 7}}, lambda config: with_source(config, 0, weight={0: 1, 3: 9}), None),
+        ({"skip_steps": {3: 7}}, lambda config: config | {"global_batch_size": {0: 12, 3: 6}}, None),
+        ({"global_batch_size": {0: 12, 3: 48}}, lambda config: config | {"global_batch_size": {0: 12, 9: 48}}, None),
+    ],
+    ids=["set_weights", "weight", "batch size", "stage moved"],
+)
+def test_an_edit_to_a_step_that_has_ended_an_epoch_is_traced(paths, trace, before, edit, weights):
+    config = plain(paths, epoch_size=72, **before)
+    run = Run().go_on(config, (1, 1), 3).go_on(edit(config), (1, 1), 6, weights)
+    assert steps_in(trace(*run.last, *run.all_steps, "--json")) == run.logged

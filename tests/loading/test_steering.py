@@ -6,6 +6,7 @@ from collections import Counter
 from itertools import islice
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from lightning_latents import Buckets, LatentDataset, LatentLoader, LatentsError, Schedule, Source
@@ -218,3 +219,10 @@ def test_ranks_whose_edits_differ_all_stop(paths):
     for outcome in launch(disagree, 2, paths, group=True):
         assert outcome.error is None
         assert [part for part, message in zip(expected, outcome.value, strict=True) if part not in message] == []
+
+
+def test_set_weights_takes_a_scalar_tensor(paths):
+    sources = [Source(path, name=str(place), weight=1) for place, path in enumerate(paths[:2])]
+    loader = LatentLoader(LatentDataset(sources), batch_size=8, metadata=True)
+    loader.set_weights({"0": torch.tensor(3.0)})
+    assert next(iter(loader))["_source"].sum() == 2

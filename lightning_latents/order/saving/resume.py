@@ -1,6 +1,7 @@
 """Carry a saved state over to the data and settings of the run that loads it."""
 
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from itertools import count
 from typing import Literal
 
@@ -12,7 +13,7 @@ from lightning_latents.order.saving.state import AddedWeight, LaneState, OpenPas
 from lightning_latents.order.steering.edits import pace_edits, reweighted_sources
 from lightning_latents.order.steering.history import in_new_era
 from lightning_latents.order.steering.pace import pace_of
-from lightning_latents.order.steering.stages import refuse_zero_weights, shares
+from lightning_latents.order.steering.stages import may_have_turned, refuse_zero_weights, shares, weights_at
 
 OnDataChange = Literal["error", "continue", "restart"]
 
@@ -80,8 +81,17 @@ def _has_same_past(saved: State, state: State, matches: Matches) -> bool:
     if old is None or old.drop_last != new.drop_last:
         return False
     now = saved.step or 0
+    if may_have_turned(saved) and _stage_of(saved) != _stage_of(state):
+        return False
     same_rows = all(saved.sources[then].skipped == state.sources[place].skipped for place, then in matches.items())
     return same_rows and old.batch_sizes_before(now) == new.batch_sizes_before(now)
+
+
+def _stage_of(state: State) -> tuple[int, dict[int, Fraction]]:
+    """The global batch size of its step, and each source's share by its key."""
+    step = state.step or 0
+    by_key = dict(zip(state.keys, shares(weights_at(state, step)) or (), strict=False))
+    return state.known_pace.batch_size_at(step), by_key
 
 
 def _with_saved_proportions(saved: State, recipe: Recipe, matches: Matches) -> tuple[SourceFacts, ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from typing import Any, cast
 
 from lightning_latents.config.values import number
 from lightning_latents.errors import LatentsError, suggest
@@ -11,7 +12,13 @@ from lightning_latents.order.recipe import Recipe, Stages
 from lightning_latents.order.saving.state import AddedWeight, State
 from lightning_latents.order.steering.history import in_new_era
 from lightning_latents.order.steering.pace import Pace
-from lightning_latents.order.steering.stages import refuse_zero_weights, shares, weight_at, weight_changes
+from lightning_latents.order.steering.stages import (
+    may_have_turned,
+    refuse_zero_weights,
+    shares,
+    weight_at,
+    weight_changes,
+)
 from lightning_latents.order.steering.weights import exact
 
 # Weights that were divided by their sum, as floats, are still in the same proportions.
@@ -31,7 +38,9 @@ def weights_by_place(recipe: Recipe, weights: Mapping[str, float]) -> dict[int, 
             raise LatentsError(f"set_weights names {name!r}, which is no source. {suggest(str(name), names)}")
         if names.count(name) > 1:
             raise LatentsError(f"set_weights names {name!r}, as several sources are called. Give each a name=.")
-        by_place[names.index(name)] = exact(number(f"The weight of {name!r}", weight, zero=True))
+        is_scalar_array = getattr(weight, "shape", None) == ()  # as a metric that was reduced over the ranks is
+        value = cast(Any, weight).item() if is_scalar_array else weight
+        by_place[names.index(name)] = exact(number(f"The weight of {name!r}", value, zero=True))
     return by_place
 
 
@@ -48,7 +57,7 @@ def with_weights(state: State, weights: Mapping[int, Fraction], step: int, next_
     edited = replace(state, added=tuple(sorted([*kept, *stages])))
     refuse_zero_weights(edited.sources, [edited.added_to(key) for key in edited.keys])
     if step > state.stage:
-        return edited
+        return in_new_era(edited, state) if step == state.step and may_have_turned(state) else edited
     # The stretch was shared out by the weights of this very step.
     return in_new_era(new_stretch(edited), state)
 

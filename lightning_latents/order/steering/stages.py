@@ -58,6 +58,12 @@ class Turns:
         return self.steps[place] if place < len(self.steps) else None
 
 
+def may_have_turned(state: State) -> bool:
+    """Whether the stage or the skip of its step may have acted already, by ending the epoch before."""
+    step = state.step or 0
+    return state.epoch > 0 and not state.epoch_steps and step in Turns(state).steps
+
+
 def is_steered(state: State) -> bool:
     """Whether the run's course depends on its step, so that its epochs may differ in length."""
     return len(Turns(state).steps) > 1 or bool(state.known_pace.skip_steps)
