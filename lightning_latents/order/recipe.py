@@ -72,6 +72,13 @@ class Lane:
         return self.shares.slots if self.shares else self.rows
 
     @cached_property
+    def is_all_skipped(self) -> bool:
+        """Whether `skip_rows` leaves no row that may come. One of weight 0 may not."""
+        if self.shares and len(self.skipped):
+            return int(self.shares.weights(self.skipped).sum()) == self.shares.total
+        return len(self.skipped) == self.rows
+
+    @cached_property
     def block_items(self) -> npt.NDArray[Any]:
         """The items in each shard or, with packs, in each region."""
         ends = self.shard_ends

@@ -253,3 +253,11 @@ def test_rows_that_differ_beyond_the_padded_axis_need_a_second_field(tmp_path):
         LatentLoader(dataset, batch_size=2, bucket_by=Buckets("video", edges=[4, 8]))
     loader = LatentLoader(dataset, batch_size=2, bucket_by=Buckets(["side", "video"], edges=[4, 8]))
     assert {batch["video"].shape[1:] for batch in loader} == {(4, 2), (4, 4), (8, 2), (8, 4)}
+
+
+@pytest.mark.parametrize("name", [1.78, "1.7799999713897705"])
+def test_the_bucket_of_a_float32_is_found_by_the_number_as_it_is_written(tmp_path, name):
+    with LatentWriter(tmp_path) as writer:
+        writer.write({"aspect": torch.tensor([1.78, 0.5] * 8)})
+    loader = LatentLoader(LatentDataset(tmp_path), batch_size=8, bucket_by=Buckets("aspect", sizes={name: 2}))
+    assert Counter(len(batch["aspect"]) for batch in loader) == {8: 1, 2: 4}

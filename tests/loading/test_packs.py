@@ -17,6 +17,7 @@ from lightning_latents import (
     LatentsWarning,
     LatentWriter,
     Pack,
+    Pad,
     SkipRow,
     Source,
 )
@@ -362,6 +363,7 @@ def test_code_that_cannot_work_on_packs_is_refused(path, options, message):
         (None, Pack("grid", 32), r"'grid' has the shapes .* beyond the packed axis 0"),
         ({"x": Field(pad=32)}, Pack("x", 32), "both padded and packed"),
         ({"x": None, "position_ids": "y"}, Pack("x", 32), "pack adds 'position_ids'"),
+        ({"x": None, "y": Field(pad=Pad(32, mask="segment_ids"))}, Pack("x", 32), "pack adds 'segment_ids'"),
     ],
 )
 def test_bad_packs_are_refused_at_the_start(tmp_path, fields, pack, message):

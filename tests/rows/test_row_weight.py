@@ -174,3 +174,29 @@ def test_with_epoch_size_repeats_only_set_proportions(source, tmp_path):
         loader(replace(source, repeats=2), epoch_size=80)
     with pytest.raises(LatentsError, match="weight and repeats both say"):
         replace(source, repeats=2, weight=1)
+
+
+@pytest.mark.parametrize("bucket_by", [None, "side"])
+def test_a_row_of_weight_0_stands_in_for_no_skipped_row(source, bucket_by):
+    heavy_rows = [0, 10, 60]
+    weighted = replace(source, row_weight="1e6 * (id in [0, 10, 60]) + (id == 5) + 3 * (id == 65)")
+    counts = Counter(epoch(loader(replace(weighted, skip_rows=heavy_rows), bucket_by=bucket_by, drop_last=False)))
+    assert counts.keys() == {5, 65}
+    assert counts[65] > 1.5 * counts[5]
+
+
+def test_skipping_every_row_that_has_a_weight_is_refused(source):
+    with pytest.raises(LatentsError, match=r"every row .* whose row_weight is above 0"):
+        loader(replace(source, row_weight="id < 2", skip_rows=[0, 1]))
+
+
+def test_progress_counts_the_rows_that_weighted_buckets_served(source):
+    weighted = loader(replace(source, row_weight="1 / count(label)"), bucket_by="label", batch_size=4)
+    for served, _ in enumerate(weighted, 1):
+        (progress,) = weighted.progress().values()
+        assert progress["rows"] == 4 * served
+
+
+def test_an_epoch_that_cannot_be_counted_is_refused(source):
+    with pytest.raises(LatentsError, match="Lower epoch_size or repeats"):
+        len(loader(replace(source, repeats=1e30)))

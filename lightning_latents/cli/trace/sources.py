@@ -78,7 +78,7 @@ class EraData:
         if self.recipe.settings.bucket_by is None:
             return False
         has_unknown_skips = any(self.recipe.sources[place].skipped for place in self.doubts)
-        return has_unknown_skips or any(len(lane.skipped) == lane.rows for lane in self.recipe.lanes)
+        return has_unknown_skips or any(lane.is_all_skipped for lane in self.recipe.lanes)
 
 
 def _find_source(start: State, place: int, configs: Sequence[Lanes]) -> _Guess | str:

@@ -1,10 +1,13 @@
 """Cut all sources into buckets, as `bucket_by` says."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import cast
+
+import numpy as np
 
 from lightning_latents.config import Buckets
 from lightning_latents.config.uneven import BY_SOURCE, number_name
@@ -119,6 +122,8 @@ class Bucketing:
             name = self._name(parts)
             rows[name] = selection
             self.parts[name] = parts
+            typed = {entry: _as_typed(part) for entry, part in parts.items()}
+            self._kept_names.setdefault(self._name(typed | {BY_SOURCE: source.name}), name)
             self._kept_names[self._name(parts | {BY_SOURCE: source.name})] = name
         return replace(found, rows=rows)
 
@@ -135,6 +140,12 @@ def _split(name: str, by: Sequence[str]) -> dict[str, str]:
     if len(by) < 2:
         return dict.fromkeys(by, name)
     return {entry: part.replace("%2F", "/") for entry, part in zip(by, name.split("/"), strict=True)}
+
+
+def _as_typed(part: str) -> str:
+    """A float32 as a user writes it: the bucket of 1.78 is named 1.7799999713897705."""
+    is_float32 = re.fullmatch(r"-?\d{1,7}\.\d{8,}", part) and float(np.float32(part)) == float(part)
+    return str(np.float32(part)) if is_float32 else part
 
 
 def _elements(shape: str) -> int:

@@ -11,6 +11,7 @@ from lightning_latents.arrays import Column, Ints
 from lightning_latents.config import BlockShuffle, Buckets, Pack
 from lightning_latents.config.fields import field_names
 from lightning_latents.dataset.batch.packing import filling_value, refuse_unequal
+from lightning_latents.dataset.batch.padding import mask_name
 from lightning_latents.dataset.batch.segments import SEGMENT_FIELDS
 from lightning_latents.dataset.batch.tensors import torch_dtype
 from lightning_latents.dataset.fields.field import ValueType
@@ -44,7 +45,8 @@ def packed_outputs(
     if pack is None:
         return outputs
     _refuse_other_settings(readers, arrangement)
-    taken = [name for name in SEGMENT_FIELDS if name in outputs]
+    masks = {mask_name(name, output.pad) for name, output in outputs.items()}
+    taken = [name for name in SEGMENT_FIELDS if name in outputs or name in masks]
     if taken:
         raise LatentsError(
             f"pack adds {examples(taken)}, which the data also has. Rename it or leave it out with fields=. Blocks "

@@ -44,7 +44,7 @@ class ProgressCounter:
         tokens: dict[int, Fraction] = defaultdict(Fraction)
         for lane, place, pass_tokens in zip(recipe.lanes, state.lanes, self._tokens, strict=True):
             passes = Fraction(place.count - place.passed_over, lane.items)
-            rows[lane.source] += passes * lane.rows
+            rows[lane.source] += passes * (lane.rows if lane.packing else lane.items)
             if pass_tokens is not None:
                 tokens[lane.source] += passes * pass_tokens
 

@@ -16,6 +16,7 @@ from lightning_latents.order.steering.stages import refuse_zero_weights
 def whole_epoch(recipe: Recipe, layout: Layout) -> TrainingPlan:
     """The first epoch of a fresh run, checked. Unless the run is steered, every whole epoch has its length."""
     refuse_zero_weights(recipe.sources, [()] * len(recipe.sources))
+    _refuse_endless_epoch(recipe)
     state = first_state(recipe, layout)
     for step, size in state.known_pace.batch_sizes:
         if layout.drop_last:
@@ -33,6 +34,11 @@ def largest_global_batch(recipe: Recipe, layout: Layout) -> int:
             if pace.part_rows(name, recipe.epoch_size) > items:
                 limits.append(items * pace.per_step)
     return min(limits)
+
+
+def _refuse_endless_epoch(recipe: Recipe) -> None:
+    if recipe.epoch_size >= 2**63:
+        raise LatentsError(f"An epoch has more {_unit(recipe)} than 64 bits can count. Lower epoch_size or repeats.")
 
 
 def _refuse_hidden_buckets(recipe: Recipe, state: State, step: int, size: int) -> None:

@@ -101,6 +101,9 @@ class Contents:
                 return indices
             indices[pending] = draw(items[pending], hash_arrays(keys[pending], attempt))
             pending = pending[_is_among(lane.skipped, indices[pending])]
+        if lane.shares:
+            indices[pending] = lane.shares.draw(keys[pending], without=lane.skipped)
+            return indices
         among_kept = below(keys[pending], lane.rows - len(lane.skipped))
         kept_before = lane.skipped - np.arange(len(lane.skipped))
         indices[pending] = among_kept + np.searchsorted(kept_before, among_kept, side="right")
@@ -114,7 +117,7 @@ class Contents:
         """
         recipe = self._recipe
         own = recipe.lanes[number]
-        if len(own.skipped) < own.rows:
+        if not own.is_all_skipped:
             return number
         sizes = {**self._pace.budgeted, **self._pace.named}
 
@@ -126,7 +129,7 @@ class Contents:
         candidates = [
             place
             for place, lane in enumerate(recipe.lanes)
-            if len(lane.skipped) < lane.rows and (lane.source == own.source or recipe.sources[lane.source].weight != 0)
+            if not lane.is_all_skipped and (lane.source == own.source or recipe.sources[lane.source].weight != 0)
         ]
         if not candidates:
             name = recipe.sources[own.source].name

@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 import numpy as np
 
 from lightning_latents.arrays import Ints
+from lightning_latents.order.hashing import Keys, below
 from lightning_latents.order.shuffles.interleave import scaled_divmod
 
 # Multiples of the golden ratio spread most evenly, so a row that one pass has rounded down soon gets its turn.
@@ -49,6 +50,17 @@ class RowShares:
         """How many slots the rows before each of these indices have, to within one."""
         sums = self._sums_before(indices)
         return np.array([weight * self.slots // self.total for weight in sums.tolist()], np.int64)
+
+    def weights(self, indices: Ints) -> Ints:
+        return self.sums.take(indices) - self._sums_before(indices)
+
+    def draw(self, keys: Keys, *, without: Ints) -> Ints:
+        """A row for each key, by the weights of all rows but those at the rising indices `without`."""
+        left_out = np.append(0, np.cumsum(self.weights(without)))
+        points = below(keys, self.total - int(left_out[-1]))
+        kept_before = self._sums_before(without) - left_out[:-1]
+        points += left_out[np.searchsorted(kept_before, points, side="right")]
+        return self.sums.searchsorted(points, side="right")
 
     def _sums_before(self, indices: Ints) -> Ints:
         return np.where(indices > 0, self.sums.take(np.maximum(indices - 1, 0)), 0)

@@ -50,6 +50,11 @@ def source_lanes(number: int, source: OpenSource, buckets: SourceBuckets, arrang
         shard_ends = CompactEnds(selection.count_below(source.table.shard_ends))
         skipped = indices_among(selection, source.skipped)
         lanes.append(Lane(number, label, selection.count, shard_ends, shares=shares.get(label), skipped=skipped))
+    if shares and all(lane.is_all_skipped for lane in lanes):
+        raise LatentsError(
+            f"skip_rows names every row of source {source.name!r} whose row_weight is above 0. Correct one of the two. "
+            "To pause the source, give it the weight 0."
+        )
     return SourceLanes(lanes, list(rows.values()), _skipped_rows(source), row_weights)
 
 
