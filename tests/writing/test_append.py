@@ -125,6 +125,11 @@ def test_an_input_whose_old_rows_have_moved_gets_a_warning(tmp_path):
         predict(tmp_path, DataLoader([0, 1, 2, 3, 4], batch_size=4), append=True)
 
 
+def test_a_tilde_that_names_no_user_is_part_of_the_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert read_rows(write_rows("~no-such-user", 4)) == expected_rows(range(4))
+
+
 def test_the_old_inputs_may_be_gone(tmp_path):
     class OnlyNew(Numbers):
         def __getitem__(self, index):

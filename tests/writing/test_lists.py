@@ -45,6 +45,12 @@ def test_a_choice_draws_one_and_pad_gives_its_true_mask(tmp_path):
     assert dataset[:]["text_mask"].sum(1).tolist() == [len(captions_of(row)[0]) for row in range(12)]
 
 
+@pytest.mark.parametrize("field", [Field(pad="longest"), Field(cast="float32")])
+def test_settings_for_one_array_point_to_a_choice(tmp_path, field):
+    with pytest.raises(LatentsError, match="draw one with Choice"):
+        LatentDataset(Source(write_captions(tmp_path), fields={"text": field}))
+
+
 def test_a_choice_is_uneven_though_the_first_values_agree(tmp_path):
     with LatentWriter(tmp_path) as writer:
         writer.write({"text": [[torch.ones(2), torch.ones(3)]] * 32})

@@ -19,6 +19,7 @@ from lightning_latents.dataset.source import OpenSource
 from lightning_latents.dtypes import ITEM_SIZES, dtype_name
 from lightning_latents.errors import BadRow, LatentsError, suggest, warn
 from lightning_latents.formats.base import Cells, StoredField
+from lightning_latents.formats.latents.array_lists import ArrayLists
 from lightning_latents.storage.memory.spans import Spans
 
 # Arrays stay where they lie until a batch is gathered. Everything else is decoded into an array of objects.
@@ -71,6 +72,8 @@ class FieldReader:
         self._stored = unpacker.stored if unpacker else _readable_field(source, name)
         self._is_decoded = self._stored.kind in ("text", "object")
         self._has_warned = False
+        if isinstance(self._stored.decode, ArrayLists):
+            self._refuse_array_settings()
 
         own_dtype = self._decoded_dtype(sample) if self._is_decoded else self._stored.dtype
         dtype = field.dtype or own_dtype
@@ -210,6 +213,8 @@ class FieldReader:
     def _refuse_array_settings(self) -> None:
         if self._field.shape is not None or self._field.cast or self._field.pad or self._field.crop:
             way_out = "Declare its dtype=" if self._stored.kind == "bytes" else "Add cast= if it holds numbers"
+            if isinstance(self._stored.decode, ArrayLists):
+                way_out = "Each row has several arrays: draw one with Choice(Field(...), axis=0)"
             self._refuse(
                 f"holds {self._stored.kind} values, so it cannot be reshaped, cast, cropped or padded. {way_out}"
             )
