@@ -17,11 +17,11 @@ from lightning_latents.dataset.fields.reader import sample_rows
 from lightning_latents.dataset.select.pieces import Pieces
 from lightning_latents.dataset.select.skipped import read_past_damage
 from lightning_latents.dataset.source import OpenSource
-from lightning_latents.dataset.views import identity, is_joined, origin
+from lightning_latents.dataset.views import identity, is_joined, main_table, origin
 from lightning_latents.formats.base import FileSeries, Table, spread
 from lightning_latents.formats.derived import ColumnWriter, derive
 from lightning_latents.order.hashing import digest
-from lightning_latents.order.saving.records import Content, Landmark
+from lightning_latents.order.saving.records import Content, Landmark, shards_of
 from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.files.base import File
 from lightning_latents.storage.memory.page_hints import reading_parts
@@ -62,11 +62,14 @@ def take_digests(source: OpenSource) -> Digests:
         if names_here[0] in own and series.marks_cover != "sizes":
             own_marks.append(marks)
 
+    can_grow = own_marks and main_table(source.table).can_grow and len(own_marks[0]) == len(source.table.shard_rows)
     content = Content(
         selection=source.selection_digest,
         fields={name: fields[name] for name in own},
         joined={column: fields[name] for name, column in _joined_columns(source.table, joined).items()},
         shard_orders=shard_orders,
+        shards=shards_of(own_marks[0]) if can_grow else None,
+        marks=own_marks[0] if can_grow else (),
     )
     row_landmarks = _landmarks(rows, [values[name] for name in own])
     return Digests(content, row_landmarks, _landmarks(_shard_starts(source.table), own_marks))

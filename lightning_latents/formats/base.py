@@ -145,6 +145,7 @@ class Table(ABC):
     is_parsed_whole = False  # opening reads every value, so a pass over a column costs less than opening did
     is_token_stream = False  # its rows are cut from flat files, which need not say their dtype
     has_blocks = False  # its rows are the blocks that `block_size` asks for
+    can_grow = False  # its writer can append shards
     index_columns: Sequence[str] = ()  # the fields that hold a pandas index
     missing_word = "absent"  # what messages call a value that `Cells.missing` marks
     skipped_inputs: Ints = np.empty(0, np.int64)  # the places, in its writer's input, that got no row; ascending

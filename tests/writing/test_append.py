@@ -154,14 +154,14 @@ def test_a_resume_takes_in_the_new_rows_and_keeps_those_held_out(tmp_path):
     write_rows(tmp_path, 20)
     before = open_data()
     loader = before.train_dataloader()
-    next(iter(loader))
+    seen = ids([next(iter(loader))])
     state = loader.state_dict()
     write_rows(tmp_path, 40, append=True)
     after = open_data()
     loader = after.train_dataloader()
     loader.load_state_dict(state)
     assert ids(before.val_dataloader()) < ids(after.val_dataloader())
-    assert ids(loader) == set(range(40)) - ids(after.val_dataloader())
+    assert ids(loader) == set(range(40)) - seen - ids(after.val_dataloader())
 
 
 def write_week(path, ids, **options):

@@ -92,6 +92,7 @@ class ManifestTable(Table):
     """The rows of a dataset in our own format. The manifest says where each tensor of each shard lies."""
 
     format = "latents"
+    can_grow = True
 
     def __init__(self, label: str, folder: Folder, manifest: Manifest, shards: Sequence[Shard], skipped: Ints) -> None:
         self.label = label

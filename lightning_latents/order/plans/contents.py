@@ -13,7 +13,7 @@ from lightning_latents.order.hashing import Keys, Stream, below, hash_arrays
 from lightning_latents.order.plans.plan import Rows, unpacked
 from lightning_latents.order.recipe import Recipe
 from lightning_latents.order.saving.state import State
-from lightning_latents.order.shuffles.lane import LaneOrders
+from lightning_latents.order.shuffles.grown import lane_orders
 
 _NEARBY_TRIES = 16
 
@@ -23,7 +23,7 @@ class Contents:
 
     def __init__(self, recipe: Recipe, state: State) -> None:
         self._recipe = recipe
-        self._orders = LaneOrders(recipe, state)
+        self._orders = lane_orders(recipe, state)
         self._pace = state.known_pace
         self._is_packed = any(lane.packing for lane in recipe.lanes)
         self._has_skips = any(len(lane.skipped) for lane in recipe.lanes)

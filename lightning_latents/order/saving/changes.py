@@ -42,7 +42,20 @@ def match_sources(saved: Sequence[SourceFacts], today: Sequence[SourceFacts]) ->
                     matches[now] = then
                     candidates[shared(source)].remove(then)
                     break
+    for then in sorted(set(range(len(saved))) - set(matches.values())):
+        for now, source in enumerate(today):
+            if now not in matches and has_grown(saved[then], source):
+                matches[now] = then
+                break
     return matches
+
+
+def has_grown(old: SourceFacts, new: SourceFacts) -> bool:
+    """Whether rows were appended to a source, in a way that lets its pass go on."""
+    if old.content is None or new.content is None:
+        return False
+    has_other_items = old.content.lengths or new.content.lengths or old.row_weights or new.row_weights
+    return not has_other_items and old.content.is_start_of(new.content)
 
 
 def is_same_data(old: SourceFacts, new: SourceFacts) -> bool:
@@ -68,12 +81,14 @@ def list_changes(saved: State, recipe: Recipe, matches: Matches) -> Iterator[str
             yield _arrival(new, dropped)
             continue
         old = saved.sources[matches[now]]
-        changes = [_data_change(old, new), reweighted.get(now)]
+        is_grown = has_grown(old, new)
+        growth = f"has grown from {old.rows:,} to {new.rows:,} rows"
+        changes = [growth if is_grown else _data_change(old, new), reweighted.get(now)]
         if old.repeats != new.repeats:
             changes.append(f"had repeats={float(old.repeats):g} and now has repeats={float(new.repeats):g}")
         if old.row_weights != new.row_weights:
             changes.append("has other weights for its rows")
-        elif has_same_grouping:
+        elif has_same_grouping and not is_grown:
             changes.append(_bucket_change(old, new, old_buckets[saved.keys[matches[now]]], new_buckets[now]))
         yield from (f"source {new.name!r} {change}" for change in changes if change)
     for source in dropped:

@@ -1,7 +1,9 @@
 """What a state of version 2 records of a source besides its name and size. `dataset/` works it out."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from lightning_latents.order.hashing import digest
 
 Landmark = tuple[int, str]  # a stored row's number, and a digest of what lies there
 
@@ -20,6 +22,15 @@ class Content:
     shard_orders: Mapping[str, str]
     buckets: str | None = None  # which row is in which bucket, where there are several
     lengths: str | None = None  # the room that each row takes, where rows are packed
+    shards: tuple[int, str] | None = None  # their number and a digest of all, where more can be appended
+    # Each shard's own digest. A state does not hold them.
+    marks: Sequence[str] = field(default=(), compare=False, repr=False)
+
+    def is_start_of(self, other: "Content") -> bool:
+        """Whether the other has these shards, and then more."""
+        if self.shards is None or self.shards[0] >= len(other.marks):
+            return False
+        return shards_of(other.marks[: self.shards[0]]) == self.shards
 
     def changed_fields(self, other: "Content") -> list[str]:
         return [*_differing(self.fields, other.fields), *_differing(self.joined, other.joined)]
@@ -73,6 +84,11 @@ class SkippedRows:
 
     digest: str
     rows: tuple[int, ...] | None  # their stored numbers, unless there are too many for a state
+
+
+def shards_of(marks: Sequence[str]) -> tuple[int, str]:
+    """`Content.shards`, from each shard's digest."""
+    return len(marks), digest(["".join(marks).encode()])
 
 
 def _differing(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:

@@ -5,11 +5,13 @@ from fractions import Fraction
 from itertools import count
 from typing import Literal
 
+import numpy as np
+
 from lightning_latents.errors import LatentsError
 from lightning_latents.order.quotas import grouping_at, new_stretch, restarted
 from lightning_latents.order.recipe import Layout, Recipe, Settings, SourceFacts
-from lightning_latents.order.saving.changes import Matches, list_changes, match_sources
-from lightning_latents.order.saving.state import AddedWeight, LaneState, OpenPass, State
+from lightning_latents.order.saving.changes import Matches, has_grown, list_changes, match_sources
+from lightning_latents.order.saving.state import AddedWeight, Extent, LaneState, OpenPass, State
 from lightning_latents.order.steering.edits import pace_edits, reweighted_sources
 from lightning_latents.order.steering.history import in_new_era
 from lightning_latents.order.steering.pace import pace_of
@@ -120,20 +122,55 @@ def _source_keys(saved: State, recipe: Recipe, matches: Matches) -> tuple[int, .
 
 
 def _carry_lanes_over(saved: State, recipe: Recipe, keys: tuple[int, ...]) -> tuple[LaneState, ...]:
-    """A lane goes on where it was if it has the same source, bucket and row count. Any other starts at 0."""
+    """A lane goes on if it has the same source, bucket and row count, but for appended rows. Any other starts at 0."""
     known = {(lane.source, lane.bucket, lane.rows): lane for lane in saved.lanes}
     old_sources = dict(zip(saved.keys, saved.sources, strict=True))
+    old_shards = list(map(_shards_before_growth, map(old_sources.get, keys), recipe.sources))
     lanes = []
     for lane in recipe.lanes:
         source = recipe.sources[lane.source]
         identity = (keys[lane.source], lane.bucket, lane.items)
-        if identity in known:
-            kept = _keep_pass(known[identity], saved.settings, recipe.settings)
+        shards = old_shards[lane.source]
+        old_rows = int(np.asarray(lane.shard_ends)[shards - 1]) if shards else lane.items
+        kept = known.get((keys[lane.source], lane.bucket, old_rows))
+        if kept:
+            kept = _keep_pass(kept, saved.settings, recipe.settings)
+            if old_rows < lane.items:
+                kept = _grown(kept, lane.items, shards, old_sources[kept.source], recipe.settings)
             lanes.append(_with_repeats(kept, old_sources[kept.source], source))
         else:
             quota = 0 if source.repeats == 1 else source.epoch_items(lane.items)
             lanes.append(LaneState(*identity, start=0, quota=quota, count=0))
     return tuple(lanes)
+
+
+def _shards_before_growth(old: SourceFacts | None, new: SourceFacts) -> int:
+    """It is 0 for a source that has not grown."""
+    if old and old.content and old.content.shards and has_grown(old, new):
+        return old.content.shards[0]
+    return 0
+
+
+def _grown(lane: LaneState, rows: int, old_shards: int, source: SourceFacts, settings: Settings) -> LaneState:
+    """At the same place of the same pass, which the new rows now end. Earlier passes count as if they had had them."""
+    passes, place = divmod(lane.count, lane.rows)
+    shift = passes * (rows - lane.rows)
+    open_pass = None
+    if place:
+        begun = OpenPass(0, settings.seed, settings.shuffle)
+        if lane.open_pass and lane.count < lane.open_pass.end:
+            begun = lane.open_pass
+        open_pass = replace(begun, end=(passes + 1) * rows, earlier=(*begun.earlier, Extent(lane.rows, old_shards)))
+    more = 0 if source.repeats == 1 else source.epoch_items(rows) - source.epoch_items(lane.rows)
+    return replace(
+        lane,
+        rows=rows,
+        start=lane.start + shift,
+        quota=lane.quota + more,
+        count=lane.count + shift,
+        open_pass=open_pass,
+        passed_over=lane.passed_over + shift,
+    )
 
 
 def _with_repeats(lane: LaneState, old: SourceFacts, new: SourceFacts) -> LaneState:

@@ -10,13 +10,21 @@ from lightning_latents.order.recipe import Settings, SourceFacts
 from lightning_latents.order.steering.pace import Pace
 
 
+class Extent(NamedTuple):
+    """What a lane held before rows were appended to it."""
+
+    rows: int
+    shards: int
+
+
 @dataclass(frozen=True)
 class OpenPass:
-    """A pass that began under another seed or shuffle. It ends in that order, so that none of its rows repeats."""
+    """A pass that began under another seed or shuffle, or with fewer rows. It keeps its order, so no row repeats."""
 
     end: int
     seed: int
     shuffle: BlockShuffle | bool
+    earlier: tuple[Extent, ...] = ()
 
 
 # It is never changed. But there may be tens of thousands, and a frozen one takes five times as long to make.

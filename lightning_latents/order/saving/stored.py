@@ -10,7 +10,7 @@ from lightning_latents.config.values import flag, whole
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.order.recipe import Settings
 from lightning_latents.order.saving.entries import Saved, count_in, count_or_zero, present
-from lightning_latents.order.saving.state import AddedWeight, Cut, Era, LaneState, OpenPass, State
+from lightning_latents.order.saving.state import AddedWeight, Cut, Era, Extent, LaneState, OpenPass, State
 from lightning_latents.order.saving.stored_sources import dump_source, load_source
 from lightning_latents.order.steering.pace import Pace
 
@@ -37,13 +37,13 @@ _KNOWN_KEYS = {
         *("key", "name", "rows", "fingerprint", "weight", "content", "held_out"),
         *("schedule", "repeats", "row_weights", "skip_rows"),
     },
-    "content": {"selection", "fields", "joined", "shard_orders", "buckets", "lengths"},
+    "content": {"selection", "fields", "joined", "shard_orders", "buckets", "lengths", "shards"},
     "held_out": {
         *("fraction", "seed", "by", "subsample"),
         *("stored_rows", "kept_rows", "kept_checksum", "examples", "rows", "shards"),
     },
     "lanes": {"source", "bucket", "rows", "start", "quota", "count", "open_pass", "passed_over"},
-    "open_pass": {"end", "seed", "shuffle"},
+    "open_pass": {"end", "seed", "shuffle", "earlier"},
 }
 
 
@@ -244,11 +244,13 @@ def _load_lane(saved: Saved) -> LaneState:
 
 
 def _dump_open_pass(open_pass: OpenPass) -> dict[str, Any]:
-    return {"end": open_pass.end, "seed": open_pass.seed, "shuffle": _dump_shuffle(open_pass.shuffle)}
+    saved = {"end": open_pass.end, "seed": open_pass.seed, "shuffle": _dump_shuffle(open_pass.shuffle)}
+    return saved | present(earlier=[list(extent) for extent in open_pass.earlier] or None)
 
 
 def _load_open_pass(saved: Saved) -> OpenPass:
-    return OpenPass(whole("end", saved["end"]), saved["seed"], as_shuffle(saved["shuffle"]))
+    earlier = tuple(Extent(whole("rows", rows), whole("shards", shards)) for rows, shards in saved.get("earlier", ()))
+    return OpenPass(whole("end", saved["end"]), saved["seed"], as_shuffle(saved["shuffle"]), earlier)
 
 
 def _dump_shuffle(shuffle: BlockShuffle | bool) -> object:

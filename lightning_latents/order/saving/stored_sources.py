@@ -67,6 +67,7 @@ def _dump_content(content: Content) -> dict[str, Any]:
         shard_orders=dict(content.shard_orders) or None,
         buckets=content.buckets,
         lengths=content.lengths,
+        shards=content.shards and list(content.shards),
     )
 
 
@@ -78,6 +79,7 @@ def _load_content(saved: Saved) -> Content:
         shard_orders=dict(saved.get("shard_orders", {})),
         buckets=saved.get("buckets"),
         lengths=saved.get("lengths"),
+        shards=(whole("shards", saved["shards"][0]), saved["shards"][1]) if "shards" in saved else None,
     )
 
 

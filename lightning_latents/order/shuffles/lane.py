@@ -179,7 +179,7 @@ class LaneOrders:
         kept: dict[object, BlockPasses] = {}
         for number, members in groups(rounds[passes.which]):
             some = slice(*np.searchsorted(rounds, [number, number + 1]))
-            name = shuffle, lane_keys[some].tobytes()
+            name = shuffle, lane_keys[some].tobytes(), passes.lanes[some].tobytes()
             block_passes = self._last_block_passes.get(name)
             if block_passes is None:
                 sizes = np.concatenate(self._block_sizes[passes.lanes[some]])
