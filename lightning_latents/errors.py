@@ -28,6 +28,10 @@ class LatentsError(Exception):
         return "\n".join(self.args)
 
 
+class Unavailable(LatentsError):
+    """A store gave no answer. That says nothing of the data, and another node may get one."""
+
+
 class BadRow(LatentsError):
     """One row cannot be read or written. A caller that knows more, such as the row's file, catches it and adds that.
 

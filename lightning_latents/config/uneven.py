@@ -142,7 +142,10 @@ def _sizes(sizes: Any) -> dict[str, int] | None:
     if not isinstance(sizes, Mapping):
         raise LatentsError(f"sizes must be a mapping from the names of buckets to rows, not {sizes!r}.")
     named = {number_name(name) if isinstance(name, int | float) else str(name): rows for name, rows in sizes.items()}
-    return {name: whole(f"The size of bucket {name!r}", rows) for name, rows in named.items()}
+    for name, rows in named.items():
+        if whole(f"The size of bucket {name!r}", rows) >= 2**63:
+            raise LatentsError(f"The size of bucket {name!r} does not fit 64 bits. Give a smaller one.")
+    return {name: int(rows) for name, rows in named.items()}
 
 
 def _filling(value: Any, fields: tuple[str, ...]) -> dict[str, float] | float:

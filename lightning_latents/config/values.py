@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+import operator
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar, cast
 
 from lightning_latents.errors import LatentsError, examples, suggest
 
@@ -111,6 +113,13 @@ def whole(name: str, value: object, minimum: int | None = 1) -> int:
         return int(value)
     bound = "" if minimum is None else f" of at least {minimum}"
     raise LatentsError(f"{name} must be a whole number{bound}, not {value!r}.")
+
+
+def counter(name: str, value: object) -> int:
+    """A step or an epoch. A loop may keep it in a tensor, or in NumPy."""
+    with suppress(TypeError):
+        value = operator.index(cast(SupportsIndex, value))
+    return whole(name, value, 0)
 
 
 def number(name: str, value: object, *, zero: bool = False, at_most: float = math.inf) -> float:

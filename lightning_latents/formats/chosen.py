@@ -19,7 +19,7 @@ from lightning_latents.formats.names import (
     split_name,
 )
 from lightning_latents.formats.registry import ARRAY_FORMATS, FILE_FORMATS, FORMATS, PATH_EXTENSIONS
-from lightning_latents.formats.samples.listing import Walk
+from lightning_latents.formats.samples.folders.listing import Walk
 from lightning_latents.formats.samples.naming import in_natural_order
 from lightning_latents.formats.saves import check_indexes, check_shard_counts, without_hugging_face_caches
 from lightning_latents.storage.files.location import Location
@@ -185,3 +185,8 @@ def _refuse_repeats(names: Sequence[str]) -> None:
     repeated = [name for name, count in Counter(names).items() if count > 1]
     if repeated:
         raise LatentsError(f"`path` lists {examples(repeated)} more than once. List each file once.")
+
+
+def holds_streams(source: Source) -> bool:
+    """Whether its files are cut into blocks or documents, and so are not rows."""
+    return source.block_size is not None or source.documents is not None

@@ -8,7 +8,7 @@ from lightning_latents.formats.base import Table
 from lightning_latents.formats.chosen import ChosenFiles, choose_files
 from lightning_latents.formats.globs import is_glob
 from lightning_latents.formats.registry import FILE_FORMATS, FORMATS, GLOB_OPENER, PATH_FORMATS, REOPENERS, load
-from lightning_latents.formats.samples.listing import Walk, walk
+from lightning_latents.formats.samples.folders.listing import Walk, walk
 from lightning_latents.formats.strays import doubt_files
 from lightning_latents.storage.files.links import refuse_broken_folder_links
 from lightning_latents.storage.files.location import Location, find_location, with_ranges_listed

@@ -59,9 +59,9 @@ _ARRAYS = "arrays.opener:open_arrays"
 _TEXT = PathFormat("tables.opener:open_text", "tables.opener:find_text", keyed_opener="tables.opener:open_keyed_text")
 
 # (Location, Source) -> the table that `Table.remember` left a note of, or None. They are asked before any format.
-REOPENERS = ("samples.folder:reopen",)
+REOPENERS = ("samples.folders.table:reopen",)
 # (Source, a function that chooses its files, one that opens them) -> the table, or None. It is asked before those.
-GLOB_OPENER = "samples.glob_listing:open_large_glob"
+GLOB_OPENER = "samples.folders.glob_listing:open_large_glob"
 
 # The keys are the values of `Source(format=)` and of `Table.format`. Finders are asked in this order.
 FORMATS: dict[str, FileFormat | PathFormat] = {

@@ -75,6 +75,11 @@ class Cursor:
         """Add a stage for the sources at these places, by default from the next step on. The place stays."""
         self.follow(self.plan(layout).with_weights(weights, step, self.taken, done=self.taken))
 
+    @property
+    def has_plan(self) -> bool:
+        """It has none between an epoch's last batch and the first look at the next epoch."""
+        return self._plan is not None
+
     def follow(self, plan: TrainingPlan) -> None:
         """Go on in a plan that takes over from the current one, at its start or after some of its steps."""
         assert self._plan is not None

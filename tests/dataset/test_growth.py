@@ -13,7 +13,7 @@ from lightning_latents.dataset.join import partitions
 from lightning_latents.dataset.select import listed
 from lightning_latents.formats import detect
 from lightning_latents.formats.indexed import rows as indexed_rows
-from lightning_latents.formats.samples import glob_listing
+from lightning_latents.formats.samples.folders import glob_listing
 from tests.formats.indexed_support import write_litdata
 
 ROWS = 20_000

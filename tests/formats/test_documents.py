@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import pickle
 import struct
 from contextlib import suppress
@@ -263,3 +264,12 @@ def test_a_damaged_index_is_refused_or_loses_no_token(kind, tmp_path):
             assert blocks_in(LatentDataset(Source(path, **BLOCKS, **options))[:]) == blocks_of([rows], 4)
             refusals -= 1
     assert refusals > TRIALS // 2
+
+
+def test_a_listing_of_whole_rows_is_not_taken_for_documents(tmp_path):
+    for number in range(20):
+        np.savez(tmp_path / f"{number:02}.npz", tokens=np.arange(1, 7 + number % 5, dtype=np.uint16), label=1)
+    os.utime(tmp_path, (0, 0))  # the listing of a folder that has just changed is not kept
+    with pytest.warns(UserWarning, match="a guess"):
+        assert len(LatentDataset(Source(tmp_path))) == 20
+    assert len(LatentDataset(Source(tmp_path, documents=3))) == 40

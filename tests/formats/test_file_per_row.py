@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from lightning_latents import Field, LatentDataset, LatentsError, Source
-from lightning_latents.formats.samples import folder as folder_module
-from lightning_latents.formats.samples import listing
+from lightning_latents.formats.samples.folders import listing
+from lightning_latents.formats.samples.folders import table as folder_module
 from tests.formats.arrays_support import column, deflated_npz, encode, latent, numbers, refused, write, write_one
 from tests.formats.indexed_support import LFS_POINTER, assert_same, fingerprint, read_all, read_shuffled
 

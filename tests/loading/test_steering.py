@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -226,3 +227,12 @@ def test_set_weights_takes_a_scalar_tensor(paths):
     loader = LatentLoader(LatentDataset(sources), batch_size=8, metadata=True)
     loader.set_weights({"0": torch.tensor(3.0)})
     assert next(iter(loader))["_source"].sum() == 2
+
+
+def test_a_step_or_an_epoch_that_is_no_whole_number_is_refused(tmp_path):
+    np.save(tmp_path / "id.npy", np.arange(8))
+    loader = LatentLoader(LatentDataset(Source(tmp_path / "id.npy", name="a", weight=1)), batch_size=2)
+    loader.set_epoch(torch.tensor(1))
+    for call in (lambda: loader.set_epoch(1.0), lambda: loader.set_weights({"a": 2}, step=1e4)):
+        with pytest.raises(LatentsError, match="must be a whole number"):
+            call()

@@ -21,6 +21,9 @@ from lightning_latents import (
     Source,
 )
 from lightning_latents.cli import main
+from lightning_latents.dataset.select.skipped import read_past_damage
+from lightning_latents.errors import Unavailable
+from lightning_latents.order.selection import AllRows
 from tests.dataset.helpers import named, stacked, written
 from tests.rows.support import epoch, labelled, loader, steps
 from tests.support.data import flat
@@ -244,3 +247,13 @@ def test_stats_and_pack_leave_skipped_rows_out(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["rows"] == 2
     assert main(["pack", config, str(tmp_path / "packed")]) == 0
     assert LatentDataset(tmp_path / "packed")[:]["x"].tolist() == [[1], [3]]
+
+
+def test_a_store_that_does_not_answer_is_not_taken_for_damage():
+    def read(rows):
+        if 2 in rows:
+            raise Unavailable("no answer")
+        return rows
+
+    with pytest.raises(Unavailable):
+        read_past_damage(read, np.arange(4), np.array([2]), AllRows(4))

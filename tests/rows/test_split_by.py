@@ -205,3 +205,9 @@ def test_values_that_cannot_decide_are_refused(tmp_path, split_by, message):
 def test_split_by_needs_val_fraction(source):
     with pytest.raises(LatentsError, match="Give val_fraction too"):
         LatentDataModule(source, split_by="patient", batch_size=4)
+
+
+def test_several_indices_are_refused(tmp_path):
+    folder = stacked(tmp_path, id=np.arange(20), box=np.arange(80).reshape(20, 2, 2))
+    with pytest.raises(LatentsError, match="several indices"):
+        module(Source(folder, layout="stacked"), split_by="box.1.0").setup()

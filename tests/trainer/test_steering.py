@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import islice
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -190,6 +191,19 @@ def test_set_weights_in_any_hook_gives_the_fit_that_had_the_stage_from_the_start
             expected[reweigh.step] = history(with_weight(config, {0: 1, reweigh.step: weight}), **flags)
         assert found == expected[reweigh.step], call
         assert history(config, ckpt=tmp_path / "after.ckpt", **flags) == found, call
+
+
+def test_set_weights_passes_over_an_iterator_that_a_hook_has_used_up(paths):
+    kept = []
+
+    def peek(trainer):
+        kept.append(iter(trainer.train_dataloader))
+        list(islice(kept[0], len(trainer.train_dataloader)))
+
+    config = {"train": [{"path": path, "weight": 1} for path in paths[:2]], "global_batch_size": 4, "epoch_size": 12}
+    hooks = ["on_train_batch_end"]
+    runs = [history(config, *more, Reweigh(4, {"a": 0}, hooks), max_epochs=2) for more in ([], [At(1, peek, hooks)])]
+    assert kept and steps_in(runs[0]) == steps_in(runs[1])
 
 
 def test_the_bar_follows_an_epoch_that_set_weights_makes_longer(paths):

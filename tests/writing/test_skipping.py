@@ -7,7 +7,16 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from lightning_latents import Join, LatentDataset, LatentLoader, LatentsError, PrecomputeLatents, SkipRow, Source
+from lightning_latents import (
+    Join,
+    LatentDataset,
+    LatentLoader,
+    LatentsError,
+    LatentsWarning,
+    PrecomputeLatents,
+    SkipRow,
+    Source,
+)
 from lightning_latents.cli import main
 from lightning_latents.formats.latents.manifest import MANIFEST
 from tests.writing.corpus import precompute, skipped_in, stored, undisturbed
@@ -165,6 +174,15 @@ def test_a_packed_copy_joins_as_its_source_does(tmp_path, holes):
     assert column(Source(tmp_path / "both", fields=["_input"]), "_input") == kept
     assert main(["pack", str(first), str(tmp_path / "some"), "--where", "id > 2"]) == 0
     assert "skipped" not in json.loads((tmp_path / "some" / MANIFEST).read_text())
+
+
+def test_a_folder_that_may_lag_behind_gets_a_warning(tmp_path, recwarn):
+    grown = encode(tmp_path / "a", 9, {1})
+    predict(tmp_path / "b", DataLoader(Numbers(8), batch_size=4), lambda ids: {"other": torch.tensor(ids)})
+    LatentDataset(Source(grown, join=Join(tmp_path / "b", key="_row")))
+    assert not [warning for warning in recwarn if warning.category is LatentsWarning]
+    with pytest.warns(LatentsWarning, match="made from 9 inputs and .* from 8"):
+        LatentDataset(Source(grown, join=tmp_path / "b"))
 
 
 def write_labels(path, ids):

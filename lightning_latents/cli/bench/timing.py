@@ -76,6 +76,7 @@ def measure_stages(feed: TrainingFeed, seconds: float) -> Stages:
     count = 1
     while not batches or time.perf_counter() < stop:
         if not numbers:
+            feed.set_epoch(feed.epoch + 1)
             plan, numbers = _next_batches(feed)
         located = clock.read("planning", partial(locator.locate, plan, numbers[:count]))
         began = time.perf_counter()

@@ -25,7 +25,7 @@ from lightning_latents.formats.base import Cells, StoredField
 from lightning_latents.formats.globs import matching
 from lightning_latents.formats.names import format_of
 from lightning_latents.formats.registry import ARRAY_FORMATS
-from lightning_latents.formats.samples.row_files import open_file
+from lightning_latents.formats.samples.folders.row_files import open_file
 from lightning_latents.storage.memory.page_hints import reading_parts
 
 _Settings = dict[str, Any]  # the arguments of a `Field`

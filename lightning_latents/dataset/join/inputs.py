@@ -8,7 +8,7 @@ import numpy as np
 from lightning_latents.arrays import Ints
 from lightning_latents.dataset.select.skipped import AllRowsBut
 from lightning_latents.dataset.views import View, main_table
-from lightning_latents.errors import LatentsError
+from lightning_latents.errors import LatentsError, warn
 from lightning_latents.formats.base import Cells, FileSeries, Table
 
 _NONE = np.empty(0, np.int64)
@@ -34,6 +34,17 @@ class SharedRows(View):
 
     def identity(self, names: Sequence[str]) -> str:
         return f"{super().identity(names)} {hashlib.sha256(self.left_out.tobytes()).hexdigest()}"
+
+
+def warn_of_lagging_side(table: Table, other: Table) -> None:
+    """Two folders with as many rows but other numbers of inputs: one was made from the other's rows, or lags behind."""
+    inputs = [side.rows + len(main_table(side).skipped_inputs) for side in (table, other)]
+    if inputs[0] != inputs[1] and main_table(table).can_grow and other.can_grow:
+        warn(
+            f"{table.label} was made from {inputs[0]:,} inputs and {other.label} from {inputs[1]:,}. They are joined "
+            'as if one was made from the stored rows of the other. If so, give Join(key="_row"). If one of them has '
+            "not been appended to yet, do that first, or their rows are out of line."
+        )
 
 
 def shared_rows(table: Table, other: Table) -> tuple[SharedRows, SharedRows] | None:

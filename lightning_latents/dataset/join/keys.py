@@ -56,8 +56,9 @@ def digest_of_names(table: Table) -> str | None:
     names = table.keys()
     if names is None:
         return None
-    digest = hashlib.sha256()
-    for buffer in as_keys(names).buffers():
+    keys = as_keys(names)
+    digest = hashlib.sha256(b"%d %d" % (keys.offset, len(keys)))  # a slice has the buffers of the whole
+    for buffer in keys.buffers():
         digest.update(buffer or b"")
     return digest.hexdigest()
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from lightning_latents.arrays import Ints, Mask
 from lightning_latents.config import Join, Source
-from lightning_latents.dataset.join.inputs import SharedRows, shared_rows
+from lightning_latents.dataset.join.inputs import SharedRows, shared_rows, warn_of_lagging_side
 from lightning_latents.dataset.join.keys import (
     can_be_keys,
     cut_keys,
@@ -128,6 +128,8 @@ def match_rows(
             )
         shared = None if isinstance(other, SharedRows) else shared_rows(table, other)
         if shared:
+            if join.key != ROW and not has_evidence(*shared):
+                warn_of_lagging_side(table, other)
             return InputMatch(*shared, match_rows(*shared, join, our_field, columns, source).repeated)
         matcher.check_lengths()
         if join.key == ROW or not has_evidence(table, other):

@@ -138,8 +138,6 @@ class Expression:
                 f"names {name!r}, which is not a stored field. {suggest(name, self._fields)} "
                 "Quote text, and put a name with spaces or signs in `backticks`"
             )
-        if len(reference.members) > 1 and self._fields[reference.name].kind == "array":
-            raise self._error(f"gives {reference.name!r} several indices. Give one, which counts through all axes")
         return reference
 
     def _truth(self, node: ast.expr) -> Array:

@@ -49,7 +49,10 @@ def find_reference(name: str, fields: Mapping[str, StoredField]) -> Reference | 
         if start not in fields:
             continue
         kind = fields[start].kind
-        if not members or kind == "object" or (kind == "array" and all(map(str.isdecimal, members))):
+        are_indices = kind == "array" and all(map(str.isdecimal, members))
+        if are_indices and len(members) > 1:
+            raise LatentsError(f"{name!r} gives {start!r} several indices. Give one, which counts through all axes.")
+        if not members or kind == "object" or are_indices:
             return Reference(start, members)
     return None
 

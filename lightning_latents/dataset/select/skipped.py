@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from lightning_latents.arrays import Ints
-from lightning_latents.errors import LatentsError
+from lightning_latents.errors import LatentsError, Unavailable
 from lightning_latents.order.selection import Selection
 
 Result = TypeVar("Result")
@@ -69,6 +69,8 @@ def read_past_damage(read: Callable[[Ints], Result], rows: Ints, skipped: Ints, 
 def _fails(read: Callable[[Ints], object], row: int) -> bool:
     try:
         read(np.array([row]))
+    except Unavailable:
+        raise
     except LatentsError:
         return True
     return False

@@ -10,7 +10,7 @@ from lightning_latents.formats.arrays.stacking.open import read_shards
 from lightning_latents.formats.arrays.stacking.shards import first_array
 from lightning_latents.formats.arrays.stacking.stacked import StackedTable
 from lightning_latents.formats.base import FileLayout, Table
-from lightning_latents.formats.chosen import ChosenFiles
+from lightning_latents.formats.chosen import ChosenFiles, holds_streams
 from lightning_latents.formats.globs import with_globs
 from lightning_latents.formats.registry import FILE_FORMATS, load
 from lightning_latents.formats.samples.index import LABEL
@@ -48,13 +48,9 @@ def open_zips(files: ChosenFiles) -> Table:
 def _find_layout(files: ChosenFiles) -> tuple[FileLayout, str | None]:
     if files.source.layout is not None:
         return files.source.layout, None
-    if _holds_streams(files):
+    if holds_streams(files.source):
         return "stacked", None
     return choose_layout(files)
-
-
-def _holds_streams(files: ChosenFiles) -> bool:
-    return files.source.block_size is not None or files.source.documents is not None
 
 
 def _open_members(files: ChosenFiles) -> Table:
@@ -64,7 +60,7 @@ def _open_members(files: ChosenFiles) -> Table:
 
 
 def _open_stacked(files: ChosenFiles) -> Table:
-    if _holds_streams(files):
+    if holds_streams(files.source):
         return open_tokens(files)
     try:
         return _open_shards(files)

@@ -21,6 +21,7 @@ from lightning_latents.formats.derived import ShardedColumn
 from lightning_latents.formats.globs import is_glob, matching, several_matches
 from lightning_latents.formats.names import last_part, split_name, stem_of
 from lightning_latents.formats.samples import tars
+from lightning_latents.formats.samples.folders.loose import warn_of_loose_files
 from lightning_latents.formats.samples.index import (
     ABSENT,
     CONVERTED,
@@ -35,7 +36,6 @@ from lightning_latents.formats.samples.index import (
     IndexColumn,
     SampleIndex,
 )
-from lightning_latents.formats.samples.loose import warn_of_loose_files
 from lightning_latents.formats.samples.members import Contents, read_contents, write_converted, write_index
 from lightning_latents.formats.samples.naming import DOTS_IN_TARS
 from lightning_latents.formats.samples.values import same_name

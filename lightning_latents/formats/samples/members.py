@@ -13,6 +13,7 @@ from lightning_latents.formats.arrays.readers import Reader, reader_for
 from lightning_latents.formats.arrays.stored import Comparison, StoredArray
 from lightning_latents.formats.registry import ARRAY_FORMATS, load
 from lightning_latents.formats.samples import tars
+from lightning_latents.formats.samples.folders.loose import find_loose_files
 from lightning_latents.formats.samples.index import (
     CONVERTED,
     FROM_NAMES,
@@ -21,7 +22,6 @@ from lightning_latents.formats.samples.index import (
     IndexWriter,
     Pointers,
 )
-from lightning_latents.formats.samples.loose import find_loose_files
 from lightning_latents.formats.samples.naming import LABELS_FILE, as_key, group_rows, in_natural_order
 from lightning_latents.formats.samples.values import (
     extension_of,

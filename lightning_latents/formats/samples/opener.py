@@ -4,8 +4,8 @@ from lightning_latents.errors import LatentsError
 from lightning_latents.formats.chosen import ChosenFiles
 from lightning_latents.formats.names import format_of
 from lightning_latents.formats.samples.archives import ArchiveTable
-from lightning_latents.formats.samples.folder import FolderTable
-from lightning_latents.formats.samples.listing import make_listing
+from lightning_latents.formats.samples.folders.listing import make_listing
+from lightning_latents.formats.samples.folders.table import FolderTable
 from lightning_latents.storage.files.base import LocalFolder
 
 

@@ -1,6 +1,5 @@
 """What the feeds of training and evaluation share."""
 
-import operator
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Mapping
@@ -8,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from lightning_latents.config import Buckets
-from lightning_latents.config.values import whole
+from lightning_latents.config.values import counter
 from lightning_latents.dataset.dataset import LatentDataset
 from lightning_latents.dataset.fields.schema import schema_of
 from lightning_latents.dataset.lanes import Lanes
@@ -136,7 +135,7 @@ class Feed(ABC):
     def check_ranks(self, *, step: int | None = None) -> None:
         with agreement() as facts:
             if step is not None:
-                self._check_step(whole("step", operator.index(step), 0))
+                self._check_step(counter("step", step))
             facts.update(self.facts() | self.place_facts())
 
     def _run(self, plan: Plan, batches: range, worker_init_fn: Function | None) -> Generator[Any, None, None]:

@@ -162,5 +162,5 @@ class TrainerPlace(Place):
     def follow(self, plan: TrainingPlan) -> None:
         """Change the plan of the epoch under way. Its iterators then drop what they have read ahead."""
         for cursor in (self.cursor, *self._readers):
-            if cursor.epoch == plan.state.epoch:
+            if cursor.epoch == plan.state.epoch and cursor.has_plan:
                 cursor.follow(plan)

@@ -1,12 +1,11 @@
 """The feed of a training loader."""
 
 import logging
-import operator
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from typing import Any
 
-from lightning_latents.config.values import whole
+from lightning_latents.config.values import counter
 from lightning_latents.dataset.dataset import LatentDataset
 from lightning_latents.errors import LatentsError
 from lightning_latents.loading.distributed.agreement import agreement
@@ -134,12 +133,12 @@ class TrainingFeed(Feed):
 
     def set_epoch(self, epoch: int) -> None:
         if self.keeps_own_place:
-            self._place.cursor.set_epoch(whole("epoch", epoch.__index__(), 0))
+            self._place.cursor.set_epoch(counter("epoch", epoch))
 
     def set_weights(self, weights: Mapping[str, float], *, step: int | None = None) -> None:
         with agreement(_SAME_WEIGHTS) as facts:
             by_place = weights_by_place(self.lanes.recipe, weights)
-            first_step = None if step is None else whole("step", operator.index(step), 0)
+            first_step = None if step is None else counter("step", step)
             facts["the step of set_weights"] = f"the next after {self.step} steps" if step is None else first_step
             facts.update({f"the weight of source {place}": float(weight) for place, weight in by_place.items()})
         layout = self.layout()

@@ -55,7 +55,8 @@ def with_weights(state: State, weights: Mapping[int, Fraction], step: int, next_
     replaced = {(stage.step, stage.source) for stage in stages}
     kept = [stage for stage in state.added if (stage.step, stage.source) not in replaced]
     edited = replace(state, added=tuple(sorted([*kept, *stages])))
-    refuse_zero_weights(edited.sources, [edited.added_to(key) for key in edited.keys])
+    if not all(weights.values()):
+        refuse_zero_weights(edited.sources, [edited.added_to(key) for key in edited.keys])
     if step > state.stage:
         return in_new_era(edited, state) if step == state.step and may_have_turned(state) else edited
     # The stretch was shared out by the weights of this very step.

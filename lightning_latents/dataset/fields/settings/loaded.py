@@ -19,7 +19,7 @@ from lightning_latents.formats.base import Cells, Table
 from lightning_latents.formats.globs import only_match
 from lightning_latents.formats.names import format_of
 from lightning_latents.formats.registry import ARRAY_FORMATS
-from lightning_latents.formats.samples.row_files import map_for_parts, open_file
+from lightning_latents.formats.samples.folders.row_files import map_for_parts, open_file
 from lightning_latents.storage.memory.page_hints import reading_parts
 from lightning_latents.storage.memory.spans import Spans
 

@@ -13,7 +13,7 @@ import threading
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from lightning_latents.errors import LatentsError
+from lightning_latents.errors import LatentsError, Unavailable
 from lightning_latents.storage.remote.connection.clients import is_web
 from lightning_latents.storage.remote.connection.failures import Cause, Failure
 
@@ -41,6 +41,14 @@ _jitter = random.SystemRandom()  # the global generator is the user's, and ranks
 
 class Forbidden(LatentsError):
     """The store answered with a 403, and did not blame the credentials themselves."""
+
+
+_ERROR_CLASSES: dict[Cause, type[LatentsError]] = {
+    Cause.FORBIDDEN: Forbidden,
+    Cause.NETWORK: Unavailable,
+    Cause.RATE_LIMIT: Unavailable,
+    Cause.CREDENTIALS: Unavailable,
+}
 
 
 class Attempts:
@@ -72,7 +80,7 @@ class Attempts:
     def _error(self, failure: Failure) -> LatentsError:
         attempts = f" in {self._failures} attempts" if self._failures > 1 else ""
         way_out = failure.way_out or _way_out(failure.cause, self._url)
-        error_class = Forbidden if failure.cause is Cause.FORBIDDEN else LatentsError
+        error_class = _ERROR_CLASSES.get(failure.cause, LatentsError)
         return error_class(f"Cannot {self._action} {self._url}{attempts}: {failure.reason}. {way_out}")
 
 

@@ -19,14 +19,14 @@ from lightning_latents.formats.arrays.blobs import MOST_FIELDS
 from lightning_latents.formats.arrays.parsers import zips
 from lightning_latents.formats.arrays.stored import StoredArray, field_of
 from lightning_latents.formats.base import Cells, Checksum, FileSeries, StoredField, Table, spread
-from lightning_latents.formats.chosen import ChosenFiles
+from lightning_latents.formats.chosen import ChosenFiles, holds_streams
 from lightning_latents.formats.globs import is_glob, matching
 from lightning_latents.formats.names import format_of_extension, last_part
 from lightning_latents.formats.registry import ARRAY_FORMATS
+from lightning_latents.formats.samples.folders.listing import PATH_COLUMN, remember_listing, remembered_listing
+from lightning_latents.formats.samples.folders.loose import warn_of_loose_files
+from lightning_latents.formats.samples.folders.row_files import Home, open_file, read_rows
 from lightning_latents.formats.samples.index import FROM_NAMES, SampleIndex
-from lightning_latents.formats.samples.listing import PATH_COLUMN, remember_listing, remembered_listing
-from lightning_latents.formats.samples.loose import warn_of_loose_files
-from lightning_latents.formats.samples.row_files import Home, open_file, read_rows
 from lightning_latents.formats.samples.values import (
     extension_of,
     field_name,
@@ -249,7 +249,7 @@ def _check_probes(probes: _Probes, must_agree: bool) -> None:
 
 def reopen(location: Location, source: Source) -> FolderTable | None:
     """A folder with a file per row, if it has not changed since it was last opened."""
-    remembered = remembered_listing(location, source) if source.block_size is None else None
+    remembered = None if holds_streams(source) else remembered_listing(location, source)
     if remembered is None:
         return None
     listing, doubts = remembered

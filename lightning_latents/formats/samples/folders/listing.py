@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from lightning_latents.config import Source
 from lightning_latents.formats.names import split_name
+from lightning_latents.formats.samples.folders.loose import find_loose_files
 from lightning_latents.formats.samples.index import VERSION, IndexWriter, SampleIndex
-from lightning_latents.formats.samples.loose import find_loose_files
 from lightning_latents.formats.samples.naming import LABELS_FILE, group_rows, in_natural_order
 from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.cache.folder import file_name

@@ -13,10 +13,10 @@ from lightning_latents.config import Source
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.arrays.opener import are_rows
 from lightning_latents.formats.base import Table
-from lightning_latents.formats.chosen import ChosenFiles
-from lightning_latents.formats.samples.folder import FolderTable
+from lightning_latents.formats.chosen import ChosenFiles, holds_streams
+from lightning_latents.formats.samples.folders.listing import read_listing, settled_stamps
+from lightning_latents.formats.samples.folders.table import FolderTable
 from lightning_latents.formats.samples.index import VERSION
-from lightning_latents.formats.samples.listing import read_listing, settled_stamps
 from lightning_latents.storage.cache.cache import Cache
 from lightning_latents.storage.files.location import searched_folders
 
@@ -27,7 +27,7 @@ def open_large_glob(
     source: Source, choose: Callable[[], ChosenFiles | None], open_files: Callable[[ChosenFiles], Table]
 ) -> Table | None:
     """None for any other source, which each process then opens for itself."""
-    may_be_rows = source.layout != "stacked" and source.block_size is None and not source.copy_to_cache
+    may_be_rows = source.layout != "stacked" and not holds_streams(source) and not source.copy_to_cache
     folders = searched_folders(source) if may_be_rows else []
     stamps = settled_stamps(folders) if _hold_many_files(folders) else None
     if stamps is None:

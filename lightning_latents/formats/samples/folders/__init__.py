@@ -1,0 +1,1 @@
+"""Rows that are loose files: listing them, and reading them."""
