@@ -3,8 +3,7 @@
 import logging
 import time
 import warnings
-from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +24,17 @@ warnings.filterwarnings("ignore", module="lightning")
 
 
 class _Cached(LightningDataModule):
+    """It is its own loader, since Lightning would take a list for several."""
+
     def __init__(self, batches: Iterable[Any]) -> None:
         super().__init__()
         self._batches = batches
 
     def train_dataloader(self) -> Iterable[Any]:
-        return deque(self._batches)  # Lightning would take a list for several loaders
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._batches)
 
 
 class _Model(LightningModule):
@@ -61,16 +65,21 @@ def cached_module(folder: Path, workload: Workload) -> LightningDataModule:
 
 
 def our_module(folder: Path, workload: Workload) -> LightningDataModule:
-    return LatentDataModule(Source(folder, layout="stacked"), batch_size=workload.batch_size)
+    """Its pages are mapped already, as in `meter.windows`."""
+    module = LatentDataModule(Source(folder, layout="stacked"), batch_size=workload.batch_size)
+    for _ in module.train_dataloader():
+        pass
+    return module
 
 
 def windows(entry: Entry, workload: Workload, step: str) -> Generator[Window | None, float, None]:
     """Each window is a run of its own."""
+    module = resolve(entry.loader)(entry.folder, workload)
     window = None
     while True:
         model = _Model(resolve(step), (yield window))
         trainer = Trainer(accelerator="cpu", max_epochs=-1, barebones=True)
-        trainer.fit(model, datamodule=resolve(entry.loader)(entry.folder, workload))
+        trainer.fit(model, datamodule=module)
         workload.check(model.last_batch)
         (start, cpu_start), *_, (stop, cpu_stop) = model.clocks
         rows = (len(model.clocks) - 1) * workload.batch_size

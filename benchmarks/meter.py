@@ -90,6 +90,8 @@ def windows(entry: Entry, workload: Workload, step: str | None) -> Generator[Win
     is_checked = entry.options.get("checked", True)
     window = None
     try:
+        while train and stream.rows < 2 * workload.rows:  # at a step's pace, mapping the pages would take all windows
+            next(stream.batches)
         while True:
             seconds = yield window
             for _ in range(_READY_BATCHES):

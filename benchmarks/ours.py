@@ -38,9 +38,13 @@ def mixture(folder: Path, workload: Workload) -> Iterable[Any]:
     return LatentLoader(LatentDataset(sources), batch_size=workload.batch_size)
 
 
-def many_sources(folder: Path, workload: Workload, epoch_size: int, world_size: int = 1) -> Iterable[Any]:
-    """A weighted source for each shard. `epoch_size` is that of one rank, and several ranks read stripes."""
-    sources = [Source(shard, layout="stacked", weight=1) for shard in sorted(folder.glob("*.safetensors"))]
+def many_sources(
+    folder: Path, workload: Workload, epoch_size: int, world_size: int = 1, count: int | None = None
+) -> Iterable[Any]:
+    """Weighted sources, by default one for each shard. `epoch_size` is that of one rank. Several ranks read stripes."""
+    shards = sorted(folder.glob("*.safetensors"))
+    count = count or len(shards)
+    sources = [Source(shards[first::count], layout="stacked", weight=1) for first in range(count)]
     return LatentLoader(
         LatentDataset(sources),
         batch_size=workload.batch_size,

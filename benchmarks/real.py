@@ -86,11 +86,13 @@ def sources(run: Run) -> None:
     folder = run.data(workload, "many-shards", "datasets:write_safetensors", count)
     many = f"{count:,} sources"
     striped = f"{many}, stripes, a rank of 4,096"
+    three = "3 sources, stripes, a rank of 4,096"
     long = {"epoch_size": 100 * workload.rows}
     loaders = {
         "One source": [Entry("ours:loader", folder, long)],
         many: [Entry("ours:many_sources", folder, long)],
         striped: [Entry("ours:many_sources", folder, long | {"world_size": 4096})],
+        three: [Entry("ours:many_sources", folder, long | {"world_size": 4096, "count": 3})],
     }
     targets = {(many, "One source"): 0.5, (striped, "One source"): 0.5}
     _compare(run, "A mixture", workload, loaders, targets, stretch=4)

@@ -17,12 +17,12 @@ from lightning_latents.order.plans.training import TrainingPlan
 
 # Each chunk has this many times the batches of the one before, up to the bounds below.
 _GROWTH = 4
-_MOST_BATCHES = 2048
+_MOST_BATCHES = 4096
 _MOST_ROWS = 32_768
 _MOST_BYTES = 256 * 2**20
 # Each source of a chunk pays NumPy's overhead anew, which is as much as the copy of a hundred rows.
-_ROWS_PER_SOURCE = 128
-_MOST_ROWS_OF_A_MIXTURE = 2**17
+_ROWS_PER_SOURCE = 256
+_MOST_ROWS_OF_A_MIXTURE = 2**18
 # Locating is usually arithmetic. Where it reads or decodes the rows, it takes memory and holds up the next batch.
 _MOST_BYTES_IF_SLOW = 16 * 2**20
 

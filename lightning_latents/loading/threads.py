@@ -25,6 +25,7 @@ Copied = tuple[Located, int, Batch]  # a chunk, the index of one of its batches,
 
 _LONGEST_JOIN = 5.0  # seconds, as are all times here
 _SHORTEST_NAP = 0.001
+_LATENESS = 1.25  # a step may take this much longer than the last one, and cost no second nap
 _MOST_NAPS = 4  # in a row. Then the caller is busy with something else, and has to ring.
 _WORTH_WAKING = 0.0001  # a copy that takes this long pays for waking the copier
 
@@ -170,13 +171,18 @@ class Threads:
         while self._is_far_enough() and not self._is_stopped:
             naps += 1
             if naps <= _MOST_NAPS:
-                self._copier_bell.wait(max(self._interval / 2, _SHORTEST_NAP))
+                self._copier_bell.wait(self._nap_seconds())
                 continue
             self._is_copier_asleep = True
             if self._is_far_enough():  # the caller may have come by just before the flag was set
                 self._copier_bell.wait(None)
             self._is_copier_asleep = False
         return not self._is_stopped
+
+    def _nap_seconds(self) -> float:
+        """Until just after the caller's next call, if it keeps its pace. Each waking takes the GIL from it."""
+        until_due = self._taken_at + _LATENESS * self._interval - time.perf_counter()
+        return max(until_due if until_due > 0 else self._interval / 2, _SHORTEST_NAP)
 
     def _copy_next(self) -> None:
         claim = self._claim()

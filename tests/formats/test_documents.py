@@ -2,9 +2,9 @@
 
 import gzip
 import json
-import os
 import pickle
 import struct
+import time
 from contextlib import suppress
 
 import numpy as np
@@ -269,7 +269,7 @@ def test_a_damaged_index_is_refused_or_loses_no_token(kind, tmp_path):
 def test_a_listing_of_whole_rows_is_not_taken_for_documents(tmp_path):
     for number in range(20):
         np.savez(tmp_path / f"{number:02}.npz", tokens=np.arange(1, 7 + number % 5, dtype=np.uint16), label=1)
-    os.utime(tmp_path, (0, 0))  # the listing of a folder that has just changed is not kept
+    time.sleep(0.1)  # the listing of a folder that has just changed is not kept
     with pytest.warns(UserWarning, match="a guess"):
         assert len(LatentDataset(Source(tmp_path))) == 20
     assert len(LatentDataset(Source(tmp_path, documents=3))) == 40

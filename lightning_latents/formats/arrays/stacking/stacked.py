@@ -132,6 +132,8 @@ class _ShardFinder:
         self._first_shards = np.searchsorted(ends, slot_starts, side="right").astype(np.int32)
 
     def find(self, rows: Ints) -> Ints:
+        if len(self._ends) == 1:
+            return np.zeros_like(rows)
         shards = self._first_shards.take(rows >> self._shift).astype(np.int64)
         beyond = np.flatnonzero(rows >= self._ends.take(shards))
         shards[beyond] = np.searchsorted(self._ends, rows[beyond], side="right")
