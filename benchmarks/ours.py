@@ -24,6 +24,8 @@ def loader(
     fields = dict.fromkeys(workload.shapes, field) | {"label": None} if field else None
     block_size = workload.shapes["tokens"][0] if "tokens" in workload.shapes else None
     layout: Any = "stacked" if any(folder.glob("*[0-9].safetensors")) or (folder / "label.npy").exists() else None
+    if (folder / "000000.npy").exists():
+        layout = "samples"
     source = Source(folder, fields=fields, layout=layout, block_size=block_size, read_ahead=read_ahead)
     return LatentLoader(LatentDataset(source), batch_size=workload.batch_size, **options)
 
