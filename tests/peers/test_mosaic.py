@@ -182,6 +182,6 @@ def test_the_manuals_before_and_after_give_the_same_rows(monkeypatch):
         exec(code, {"trainer": trainer, "model": None, "LatentDataModule": LatentDataModule})
     before, after = fitted
     ids = [
-        sorted(n for batch in loader for n in batch["label"].tolist()) for loader in (before, after.train_dataloader())
+        sorted(n for batch in loader for n in batch["class"].tolist()) for loader in (before, after.train_dataloader())
     ]
     assert ids[0] == ids[1] != []
