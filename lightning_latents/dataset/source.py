@@ -4,7 +4,6 @@ import hashlib
 import os
 from collections.abc import Sized
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -30,6 +29,7 @@ from lightning_latents.dataset.views import View, main_table
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.base import Table
 from lightning_latents.formats.detect import open_table
+from lightning_latents.lazy import cached_property
 from lightning_latents.order.hashing import digest
 from lightning_latents.order.selection import Selection, subsampled
 

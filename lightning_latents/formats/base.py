@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from lightning_latents.arrays import Ints, Mask
 from lightning_latents.errors import LatentsError
+from lightning_latents.lazy import cached_property
 from lightning_latents.storage.cache.cache import DerivedFile
 from lightning_latents.storage.files.base import File
 from lightning_latents.storage.files.fileset import FileSet, map_limit

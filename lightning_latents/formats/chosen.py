@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from lightning_latents.config import Field, Source
 from lightning_latents.config.fields import declared_names
@@ -22,6 +21,7 @@ from lightning_latents.formats.registry import ARRAY_FORMATS, FILE_FORMATS, FORM
 from lightning_latents.formats.samples.folders.listing import Walk
 from lightning_latents.formats.samples.naming import in_natural_order
 from lightning_latents.formats.saves import check_indexes, check_shard_counts, without_hugging_face_caches
+from lightning_latents.lazy import cached_property
 from lightning_latents.storage.files.location import Location
 
 _REWRITE = "Save the rows with LatentWriter."

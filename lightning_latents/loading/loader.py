@@ -1,7 +1,7 @@
 """`LatentLoader`: the loader for Fabric, torchrun, accelerate and plain loops."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from multiprocessing.context import BaseContext
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from lightning_latents.config import BlockShuffle, Buckets, MapDataset, Pack, is
 from lightning_latents.config.values import one_of, whole
 from lightning_latents.dataset.dataset import LatentDataset
 from lightning_latents.errors import LatentsError, warn
+from lightning_latents.lazy import cached_property
 from lightning_latents.loading.assignments import Step, is_same, warn_of_assignment
 from lightning_latents.loading.distributed.ranks import find_rank, given_ranks
 from lightning_latents.loading.feeds.base import Feed

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy.typing as npt
 
 from lightning_latents.arrays import Column, Ints
 from lightning_latents.config import BlockShuffle, Buckets
+from lightning_latents.lazy import cached_property
 from lightning_latents.order.saving.records import Content, HeldOut, SkippedRows
 from lightning_latents.order.steering.weights import WeightSchedule
 from lightning_latents.order.uneven.packing import Packing

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from multiprocessing.context import BaseContext
 from typing import Any, ClassVar, Literal
 
 from lightning_latents.config import BlockShuffle, Buckets, Pack, Sources
 from lightning_latents.config.values import whole
 from lightning_latents.errors import LatentsError, warn
+from lightning_latents.lazy import cached_property
 from lightning_latents.loading.assignments import Step
 from lightning_latents.loading.distributed.agreement import agree_patiently
 from lightning_latents.loading.distributed.ranks import given_ranks

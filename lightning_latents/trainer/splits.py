@@ -1,12 +1,12 @@
 """The sources of a DataModule's splits, and the datasets that they open as."""
 
 from collections.abc import Mapping
-from functools import cached_property
 
 from lightning_latents.config import Source, Sources, as_sources, is_dataset
 from lightning_latents.config.values import number, whole
 from lightning_latents.dataset.dataset import LatentDataset, check_splits, hold_out
 from lightning_latents.errors import LatentsError, examples
+from lightning_latents.lazy import cached_property
 from lightning_latents.order.saving.records import Split
 
 SPLITS = ("train", "val", "test", "predict")

@@ -3,7 +3,6 @@
 import argparse
 import copy
 from dataclasses import fields, replace
-from functools import cached_property
 
 from lightning_latents.cli.config_file import read_config
 from lightning_latents.cli.output import held_warnings
@@ -15,6 +14,7 @@ from lightning_latents.config.values import number, whole
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.dataset.lanes.arrangement import Arrangement
 from lightning_latents.errors import LatentsError
+from lightning_latents.lazy import cached_property
 from lightning_latents.loading.feeds.batching import Batching
 from lightning_latents.loading.feeds.place import Placement
 from lightning_latents.loading.loader import default_options

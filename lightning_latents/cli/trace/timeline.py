@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from lightning_latents.cli.runs.config import ENDLESS, RunConfig
 from lightning_latents.cli.trace.checkpoints import Saved
@@ -11,6 +10,7 @@ from lightning_latents.cli.trace.cluster import cluster_at
 from lightning_latents.cli.trace.sources import EraData
 from lightning_latents.dataset.lanes import Lanes
 from lightning_latents.errors import LatentsError
+from lightning_latents.lazy import cached_property
 from lightning_latents.order.plans.checks import whole_epoch
 from lightning_latents.order.plans.training import TrainingPlan
 from lightning_latents.order.saving.changes import match_sources

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from lightning_latents.arrays import Ints
 from lightning_latents.dataset.batch.tensors import Allocate
 from lightning_latents.formats.base import Cells
+from lightning_latents.lazy import cached_property
 
 Batch = dict[str, Any]
 Describe = Callable[[int], str]  # names the row at a place

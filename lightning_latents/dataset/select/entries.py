@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +15,7 @@ from lightning_latents.dataset.select.downloads import announce_scan
 from lightning_latents.dataset.views import main_table
 from lightning_latents.errors import LatentsError, examples
 from lightning_latents.formats.base import Table
+from lightning_latents.lazy import cached_property
 from lightning_latents.order.selection import AllRows
 
 if TYPE_CHECKING:

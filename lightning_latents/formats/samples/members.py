@@ -3,7 +3,7 @@
 import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import BinaryIO
 
 from lightning_latents.errors import LatentsError
@@ -31,6 +31,7 @@ from lightning_latents.formats.samples.values import (
     parser_for,
     same_name,
 )
+from lightning_latents.lazy import cached_property
 from lightning_latents.storage.files.base import File
 from lightning_latents.storage.files.location import natural_key
 

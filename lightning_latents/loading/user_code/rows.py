@@ -2,13 +2,13 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from lightning_latents.dataset.batch.form import Batch
 from lightning_latents.errors import LatentsError, SkipRow
+from lightning_latents.lazy import cached_property
 from lightning_latents.loading.locating import Located, Locator
 from lightning_latents.loading.options import Options
 from lightning_latents.loading.user_code.callables import generators_restored, names_argument, seed_cpu_generators

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
 from lightning_latents.arrays import Ints, Mask
 from lightning_latents.errors import LatentsError
+from lightning_latents.lazy import cached_property
 from lightning_latents.order.groups import groups
 from lightning_latents.order.hashing import Keys, Stream, below, hash_arrays
 from lightning_latents.order.plans.plan import Rows, unpacked

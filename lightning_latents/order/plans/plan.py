@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from lightning_latents.arrays import Column, Ints, Mask
 from lightning_latents.config import BlockShuffle
+from lightning_latents.lazy import cached_property
 from lightning_latents.order.groups import groups
 from lightning_latents.order.hashing import Keys
 from lightning_latents.order.recipe import Layout, Recipe

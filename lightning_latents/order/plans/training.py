@@ -5,12 +5,13 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from lightning_latents.arrays import Ints
+from lightning_latents.lazy import cached_property
 from lightning_latents.order.groups import groups
 from lightning_latents.order.hashing import Stream, hash_arrays
 from lightning_latents.order.plans.contents import Contents

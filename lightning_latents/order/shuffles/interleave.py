@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import accumulate
 
 import numpy as np
 
 from lightning_latents.arrays import Ints
+from lightning_latents.lazy import cached_property
 from lightning_latents.order.groups import each
 from lightning_latents.order.hashing import Keys, below, hash_arrays
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy.typing as npt
 
 from lightning_latents.arrays import Ints
 from lightning_latents.config import BlockShuffle
+from lightning_latents.lazy import cached_property
 from lightning_latents.order.groups import distinct, each, groups
 from lightning_latents.order.hashing import Keys, Stream, below, hash_arrays, hash_int, hash_text
 from lightning_latents.order.recipe import Recipe

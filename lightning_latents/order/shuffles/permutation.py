@@ -1,10 +1,9 @@
 """Keyed permutations of `range(size)` that can be evaluated anywhere, with no table."""
 
-from functools import cached_property
-
 import numpy as np
 
 from lightning_latents.arrays import Ints
+from lightning_latents.lazy import cached_property
 from lightning_latents.order.groups import each
 from lightning_latents.order.hashing import Keys, hash_arrays
 

@@ -4,11 +4,11 @@ from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
 from itertools import pairwise
 from typing import Literal
 
 from lightning_latents.config import Schedule
+from lightning_latents.lazy import cached_property
 
 Between = Literal["hold", "linear", "cosine"]
 Knot = tuple[int, Fraction]  # a step, and the weight there

@@ -9,13 +9,13 @@ every row comes once in a pass, and every pass has the same number of packs.
 import math
 from bisect import bisect_left, insort
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
 from lightning_latents.arrays import Column, Ints
 from lightning_latents.config import BlockShuffle
+from lightning_latents.lazy import cached_property
 from lightning_latents.order.hashing import Keys, Stream, below, hash_arrays
 
 _FEWEST_PACKS_IN_REGION = 64  # fewer would leave much room unused

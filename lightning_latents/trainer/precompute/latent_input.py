@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
 from lightning_latents.arrays import Ints
 from lightning_latents.errors import LatentsError
+from lightning_latents.lazy import cached_property
 from lightning_latents.loading.distributed.ranks import find_ranks_per_node
 from lightning_latents.loading.feeds.evaluation import EvaluationFeed
 from lightning_latents.loading.loader import LatentLoader, feed_of

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +14,7 @@ from lightning_latents.dataset.lanes.rows.weights import row_weights
 from lightning_latents.dataset.source import OpenSource
 from lightning_latents.errors import LatentsError
 from lightning_latents.formats.derived import ColumnFile, ColumnWriter, derive
+from lightning_latents.lazy import cached_property
 from lightning_latents.order.hashing import digest
 from lightning_latents.order.uneven.shares import RowShares
 from lightning_latents.storage.cache.cache import Cache

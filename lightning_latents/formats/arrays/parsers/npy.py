@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ from lightning_latents.formats.arrays.blobs import (
 from lightning_latents.formats.arrays.parsers import magics
 from lightning_latents.formats.arrays.stored import StoredArray
 from lightning_latents.formats.tokens.raw import declaration, likely_dtype
+from lightning_latents.lazy import cached_property
 from lightning_latents.storage.files.base import HEAD_BYTES, File, LocalFile
 from lightning_latents.storage.files.fileset import FileSet
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,6 +35,7 @@ from lightning_latents.formats.samples.values import (
     parser_for,
     same_name,
 )
+from lightning_latents.lazy import cached_property
 from lightning_latents.storage.files.base import File
 from lightning_latents.storage.files.fileset import FileSet
 from lightning_latents.storage.files.location import Location
