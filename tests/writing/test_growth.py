@@ -67,6 +67,24 @@ def test_an_epoch_with_two_appends_has_each_row_once(tmp_path, settings, epoch):
     assert "earlier" not in json.dumps(loader.state_dict()["lanes"])
 
 
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("shuffle", [True, BlockShuffle(4, window_blocks=2, stripes=2)], ids=["full", "stripes"])
+def test_a_grown_mixture_has_the_same_steps_on_other_ranks_and_with_workers(tmp_path, shuffle):
+    write(tmp_path / "a", range(40))
+    write(tmp_path / "b", range(100, 120))
+    sources = [tmp_path / "a", tmp_path / "b"]
+    settings = {"batch_size": None, "global_batch_size": 4, "shuffle": shuffle}
+    loader = resumed(sources, **settings)
+    seen = ids(loader, 3)
+    state = loader.state_dict()
+    write(tmp_path / "a", range(40, 52))
+
+    alone = [sorted(batch["id"].tolist()) for batch in resumed(sources, state, **settings)]
+    ranks = [resumed(sources, state, rank=rank, world_size=2, num_workers=rank, **settings) for rank in (0, 1)]
+    assert [sorted(ids(step)) for step in zip(*ranks, strict=True)] == alone
+    assert sorted(seen + [row for step in alone for row in step]) == [*range(52), *range(100, 120)]
+
+
 def test_the_order_after_an_append_is_pinned(tmp_path):
     write(tmp_path, range(10))
     loader = resumed(tmp_path)
