@@ -14,13 +14,21 @@ Usage = namedtuple("Usage", "total used free")
 
 
 def bytes_under(folder):
+    """At one moment, as a disk counts. A single walk can miss a file that another thread is renaming."""
+    earlier, sizes = None, sizes_by_inode(folder)
+    while sizes != earlier:
+        earlier, sizes = sizes, sizes_by_inode(folder)
+    return sum(sizes.values())
+
+
+def sizes_by_inode(folder):
     sizes = {}
     for parent, _, names in os.walk(folder):
         for name in names:
             with suppress(FileNotFoundError):
                 status = os.stat(os.path.join(parent, name))
                 sizes[status.st_ino] = status.st_size
-    return sum(sizes.values())
+    return sizes
 
 
 def after_each_write(monkeypatch, action):
