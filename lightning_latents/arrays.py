@@ -33,3 +33,8 @@ def repeated(line: Ints | int, count: int) -> Ints:
 def for_each(values: Ints | int, count: int) -> Ints:
     """A number for each of `count` rows, from one for all or from one each."""
     return np.asarray(values, np.int64) if np.ndim(values) else repeated(values, count)
+
+
+def unrepeated(values: Ints) -> Ints:
+    """Only the first entry of what `repeated` has made, and all of any other array. A check need not look at more."""
+    return values[:1] if values.strides[0] == 0 else values

@@ -25,6 +25,7 @@ _ROWS_PER_SOURCE = 256
 _MOST_ROWS_OF_A_MIXTURE = 2**18
 # Locating is usually arithmetic. Where it reads or decodes the rows, it takes memory and holds up the next batch.
 _MOST_BYTES_IF_SLOW = 16 * 2**20
+_MOST_BYTES_COPIED = 32 * 2**20  # of the small fields, which a chunk copies at once
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ def _most_rows(lanes: Lanes) -> int:
         return min(most, _MOST_BYTES_IF_SLOW // lanes.row_bytes)
     most = max(min(most, _MOST_BYTES // lanes.row_bytes), min(sources * _ROWS_PER_SOURCE, _MOST_ROWS_OF_A_MIXTURE))
     copied = sum(output.row_bytes for output in lanes.outputs.values() if output.row_bytes <= LARGEST_SMALL_ROW)
-    return min(most, _MOST_BYTES_IF_SLOW // max(copied, 1))
+    return min(most, _MOST_BYTES_COPIED // max(copied, 1))
 
 
 def _unit_weights(plan: Plan, batches: Ints) -> list[float]:

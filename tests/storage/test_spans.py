@@ -90,6 +90,20 @@ def test_long_rows_are_copied_whole_into_given_memory(size, step):
     assert [row.tobytes() for row in out] == [content[at : at + size] for at in offsets]
 
 
+@pytest.mark.parametrize("size", [1, 8, 63, 40_000])
+@pytest.mark.parametrize("stray", [0, 1])
+@pytest.mark.parametrize("into_given", [False, True])
+def test_many_rows_are_copied_whether_or_not_they_lie_whole_rows_apart(size, stray, into_given):
+    rng = np.random.default_rng(size)
+    content = rng.bytes(4 + 20 * size)
+    offsets = 3 + size * rng.integers(20, size=600)
+    offsets[300] += stray
+    rows = Spans.within(content, offsets, size).rows(size)
+    for which in (slice(None), slice(298, 302), slice(0)):
+        copied = rows.copy(which, np.empty((len(offsets[which]), size), np.uint8) if into_given else None)
+        assert [row.tobytes() for row in copied] == [content[at : at + size] for at in offsets[which]]
+
+
 @pytest.mark.parametrize("into_given", [False, True])
 def test_a_window_too_large_for_numpy_is_split(monkeypatch, into_given):
     monkeypatch.setattr(even, "_LARGEST_WINDOW", 5000)

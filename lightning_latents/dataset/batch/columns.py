@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from lightning_latents.arrays import Bytes, Ints
+from lightning_latents.arrays import Bytes, Ints, unrepeated
 from lightning_latents.dataset.batch.form import Batch, BatchForm, LocatedField
 from lightning_latents.dataset.batch.tensors import Allocate, as_tensor, raw_bytes, shape_of
 from lightning_latents.dataset.batch.texts import Texts
@@ -117,8 +117,7 @@ class Objects:
 
 
 def _check_all(field: LocatedField, shape: tuple[int, ...]) -> None:
-    # A shape that the format fixes is one line, broadcast to all rows.
-    shapes = field.shapes[:1] if field.shapes.strides[0] == 0 else field.shapes
+    shapes = unrepeated(field.shapes)
     expected = np.array(shape + (-1,) * (shapes.shape[1] - len(shape)), np.int64)
     if len(expected) != shapes.shape[1] or (shapes != expected).any():
         place = next(place for place, line in enumerate(shapes) if shape_of(line) != shape)

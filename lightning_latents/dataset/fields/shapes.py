@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lightning_latents.arrays import Ints, Mask, repeated
+from lightning_latents.arrays import Ints, Mask, repeated, unrepeated
 from lightning_latents.dataset.batch.tensors import element_counts
 from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import BadRow
@@ -42,12 +42,11 @@ class RowShapes:
 
     def _fixed(self, shape: tuple[int, ...], sizes: Ints) -> Ints:
         expected = math.prod(shape) * self._item_size
-        _check(sizes, sizes != expected, f"shape {shape} of {self._dtype} needs {expected:,}")
+        _check(sizes, unrepeated(sizes) != expected, f"shape {shape} of {self._dtype} needs {expected:,}")
         return repeated(np.array(shape, np.int64), len(sizes))
 
     def _recorded(self, shapes: Ints, sizes: Ints) -> Ints:
-        is_broadcast = shapes.strides[0] == 0
-        counts = element_counts(shapes[:1] if is_broadcast else shapes)
+        counts = element_counts(unrepeated(shapes))
         _check(sizes, sizes != counts * self._item_size, "its recorded shape needs others")
         return shapes
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_latents.arrays import Ints, Mask, for_each
+from lightning_latents.arrays import Ints, Mask, for_each, unrepeated
 from lightning_latents.errors import LatentsError
 from lightning_latents.storage.cache.leases import Lease
 from lightning_latents.storage.files.base import File, LocalFile
@@ -142,7 +142,7 @@ class FileSet:
             return probe(chosen, np.broadcast_to(offsets, files.shape), sizes)
         if not self.is_cached and not self._has_room(files):
             return self._copy(files, offsets, sizes)
-        is_one_file = len(files) > 0 and files[0] == files[-1] and (files == files[0]).all()
+        is_one_file = len(files) > 0 and files[0] == files[-1] and (unrepeated(files) == files[0]).all()
         maps, addresses, file_sizes = self._maps(files[:1] if is_one_file else files)
         self._check_ranges(files, offsets, sizes, file_sizes)
         spans = Spans(addresses + for_each(offsets, len(files)), sizes, (maps,))

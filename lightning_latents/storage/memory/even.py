@@ -11,13 +11,17 @@ from lightning_latents.arrays import Bytes, Ints
 _LARGEST_WINDOW = 2**62
 _MOST_ITEMS_UNDER_GIL = 500  # NumPy keeps the GIL for so few items of a flat array, however large they are
 _LARGEST_ITEM = 2**30
+_FEWEST_WORTH_DIVIDING = 256
 # torch copies a longer row with a slower loop, and wakes its threads for each one.
 _LONGEST_MEMCPY = 2**15 - 1
 _SHORTEST_QUICK_PIECE = 2**12
 
 
 class EvenSpans:
-    """Spans of one size, as indices into a window on all memory between the lowest and the highest of them."""
+    """Spans of one size, as indices into a window on all memory between the lowest and the highest of them.
+
+    Where they lie whole rows apart, as those of one array do, the window is an ordinary matrix. Else its rows overlap.
+    """
 
     def __init__(self, addresses: Ints, size: int, owners: object) -> None:
         self._addresses = addresses
@@ -26,10 +30,10 @@ class EvenSpans:
         self._window: Bytes | None = None
         if size and len(addresses):
             start = int(addresses.min())
-            length = int(addresses.max()) - start + 1
-            self._indices = addresses - start
+            self._indices, stride = _in_strides(addresses - start, size)
+            length = int(self._indices.max()) + 1
             if length * size <= _LARGEST_WINDOW:
-                self._window = np.asarray(_Window(start, length, size))
+                self._window = np.asarray(_Window(start, length, size, stride))
 
     def __reduce__(self) -> Any:
         raise TypeError("These spans hold addresses, which mean nothing in another process.")
@@ -43,7 +47,9 @@ class EvenSpans:
             _select_into(self._window, indices, out)
             return out
         copied: Bytes
-        if len(indices) > _MOST_ITEMS_UNDER_GIL and self._size <= _LARGEST_ITEM:
+        if self._window.flags.c_contiguous:  # `take` is the quickest, but would first copy any other window whole
+            copied = self._window.take(indices, axis=0)
+        elif len(indices) > _MOST_ITEMS_UNDER_GIL and self._size <= _LARGEST_ITEM:
             # With a row as one item, NumPy's loop is up to twice as quick.
             items = self._window.view(f"V{self._size}")[:, 0]
             copied = items[indices].view(np.uint8).reshape(-1, self._size)
@@ -63,15 +69,25 @@ class EvenSpans:
         return out
 
 
+def _in_strides(offsets: Ints, size: int) -> tuple[Ints, int]:
+    """The offsets in rows, if all are whole ones, and else in bytes. Returns that unit too."""
+    if len(offsets) >= _FEWEST_WORTH_DIVIDING:
+        rows = offsets // size
+        if np.array_equal(rows * size, offsets):
+            return rows, size
+    return offsets, 1
+
+
 def _select_into(window: Bytes, indices: Ints, out: Bytes) -> None:
-    """NumPy cannot index into a given buffer, and `np.take` would first copy the whole window."""
+    """NumPy cannot index into a given buffer, and `np.take` would first copy a window whose rows overlap."""
     import torch
 
     length, size = window.shape
     piece = _quick_piece(size)
     if piece < size and out.flags.c_contiguous:
-        window = np.asarray(_Window(window.ctypes.data, length + size - piece, piece))
-        indices = (indices[:, None] + np.arange(0, size, piece)).reshape(-1)
+        stride = window.strides[0]
+        window = np.asarray(_Window(window.ctypes.data, (length - 1) * stride + 1 + size - piece, piece, 1))
+        indices = (indices[:, None] * stride + np.arange(0, size, piece)).reshape(-1)
         out = out.reshape(-1, piece)
     torch.index_select(torch.from_numpy(window), 0, torch.from_numpy(indices), out=torch.from_numpy(out))
 
@@ -86,13 +102,13 @@ def _quick_piece(size: int) -> int:
 
 
 class _Window:
-    """All memory from `start` on, as a matrix whose row `i` is the `size` bytes at `start + i`."""
+    """All memory from `start` on, as a matrix whose row `i` is the `size` bytes at `start + i * stride`."""
 
-    def __init__(self, start: int, rows: int, size: int) -> None:
+    def __init__(self, start: int, rows: int, size: int, stride: int) -> None:
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
             "data": (start, False),
             "shape": (rows, size),
-            "strides": (1, 1),
+            "strides": (stride, 1),
         }

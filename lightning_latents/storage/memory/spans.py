@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from lightning_latents.arrays import Bytes, Ints, for_each
+from lightning_latents.arrays import Bytes, Ints, for_each, unrepeated
 from lightning_latents.storage.memory.even import EvenSpans
 from lightning_latents.storage.memory.uneven import UnevenSpans
 
@@ -74,7 +74,7 @@ class Spans:
 
     def rows(self, size: int) -> EvenSpans:
         """The first `size` bytes of each span, checked once for many copies."""
-        if len(self) and self.sizes.min() < size:
+        if len(self) and unrepeated(self.sizes).min() < size:
             raise IndexError("A span is shorter than the bytes to gather.")
         return EvenSpans(self.addresses, size, self.owners)
 

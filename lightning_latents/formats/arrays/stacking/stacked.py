@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from lightning_latents.arrays import Ints
+from lightning_latents.arrays import Ints, repeated
 from lightning_latents.formats.arrays.parsers import zips
 from lightning_latents.formats.arrays.stacking.mappable import ITEMS_COLUMN
 from lightning_latents.formats.arrays.stacking.shards import Shard, first_array, settle_shards
@@ -100,7 +100,8 @@ class _Column:
         if dtype in ENCODED:
             self._items = ShardedColumn(ITEMS_COLUMN, files, file_numbers, shard_rows)
             return
-        self._strides = np.array([math.prod(shape) * item_size(dtype) for shape in row_shapes])
+        sized_shapes = row_shapes[:1] if has_one_shape else row_shapes
+        self._strides = np.array([math.prod(shape) * item_size(dtype) for shape in sized_shapes])
         # The offset that row 0 of the whole table would have in each shard.
         self._origins = np.array([array.offset for array in arrays]) - self._first_rows * self._strides
         if not has_one_shape:
@@ -110,10 +111,10 @@ class _Column:
     def locate(self, rows: Ints, shards: Ints) -> Cells:
         if self._items is not None:
             return Cells(self._items.spans(shards, rows - self._first_rows[shards]))
-        sizes = self._strides.take(shards)
-        offsets = self._origins.take(shards)
-        offsets += rows * sizes
-        spans = self._files.spans(self.file_numbers.take(shards), offsets, sizes)
+        sizes = _of_shards(self._strides, shards)
+        offsets = rows * sizes
+        offsets += _of_shards(self._origins, shards)
+        spans = self._files.spans(_of_shards(self.file_numbers, shards), offsets, sizes)
         return Cells(spans, None if self._shapes is None else self._shapes[shards])
 
 
@@ -138,6 +139,11 @@ class _ShardFinder:
         beyond = np.flatnonzero(rows >= self._ends.take(shards))
         shards[beyond] = np.searchsorted(self._ends, rows[beyond], side="right")
         return shards
+
+
+def _of_shards(values: Ints, shards: Ints) -> Ints:
+    """Each row's value, from one for each shard or from one for all."""
+    return repeated(values[0], len(shards)) if len(values) == 1 else values.take(shards)
 
 
 def _files_of(shards: Sequence[Shard]) -> list[File]:
