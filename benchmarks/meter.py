@@ -13,7 +13,7 @@ from benchmarks.processes import resolve
 from benchmarks.workloads import Workload, WrongRows
 
 # More than any loader here keeps ready. They were read while no clock ran, so they are not counted.
-_READY_BATCHES = 6
+_READY_BATCHES = 10
 
 
 @dataclass(frozen=True)

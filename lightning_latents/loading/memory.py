@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from lightning_latents.arrays import Bytes
+from lightning_latents.storage.memory.maps import libc
 
 _LARGEST_KEPT_BY_LIBC = 2**24
 _LARGEST_THRESHOLD = 31 * 2**20  # glibc learns nothing from a larger block
@@ -24,14 +25,14 @@ def needs_recycler(batch_bytes: int) -> bool:
     return batch_bytes >= _LARGEST_KEPT_BY_LIBC
 
 
-def raise_malloc_threshold(batch_bytes: int) -> None:
-    """Have glibc keep the memory of a few freed batches. This holds for the whole process, from now on.
+def raise_malloc_threshold() -> None:
+    """Have glibc keep the memory of a few freed batches and chunks. This holds for the whole process, from now on.
 
     glibc raises its mmap threshold to the largest block that any code has freed, up to 32 MiB, and then keeps twice
     that many free bytes (see mallopt). So one block is allocated and freed. None of its pages is touched, and a
     threshold that the user has set stays.
     """
-    np.empty(min(4 * batch_bytes, _LARGEST_THRESHOLD), np.uint8)
+    libc.free(libc.malloc(_LARGEST_THRESHOLD))
 
 
 class Recycler:

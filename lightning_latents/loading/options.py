@@ -105,7 +105,7 @@ class Options:
 
     @property
     def batches_ahead(self) -> int:
-        """How many batches each worker, or the copier thread, reads ahead."""
+        """How many batches each worker reads ahead."""
         return self.prefetch_factor or _BATCHES_AHEAD
 
     def pads(self, training: bool) -> bool:

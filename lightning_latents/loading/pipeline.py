@@ -13,6 +13,7 @@ from lightning_latents.loading.delivery import Delivery, OnSkips
 from lightning_latents.loading.locating import Located, Locator
 from lightning_latents.loading.memory import PinnedMemory, Recycler, needs_recycler, raise_malloc_threshold
 from lightning_latents.loading.options import Function, Options
+from lightning_latents.loading.read_ahead import ReadAhead
 from lightning_latents.loading.shards import CachedShards, ShardPrefetcher
 from lightning_latents.loading.threads import Copied, Threads
 from lightning_latents.loading.user_code.finisher import Finished, Finisher
@@ -122,19 +123,19 @@ class Pipeline:
     ) -> Threads:
         allocate: Allocate | None = None
         batch_bytes = plan.largest_batch * self._lanes.item_bytes
+        ahead = ReadAhead.suited_to(batch_bytes, self._lanes.field_count, self._options.prefetch_factor)
         if pinned and not self._finisher.works_on_rows:
             allocate = pinned
         elif needs_recycler(batch_bytes):
             allocate = self._recycler
-        else:
-            raise_malloc_threshold(batch_bytes)
+        raise_malloc_threshold()
 
         # Between runs the cache may have taken the head start's shards back.
         is_usable = self._head_start.fits(plan, batches) and prefetcher.has_all
         head_start = self._head_start if is_usable else _HeadStart()
         self._head_start = _HeadStart()
         chunks = self._locate(plan, batches, prefetcher, head_start.located, next_head_start)
-        return Threads(chunks, head_start.copied, allocate, self._options.batches_ahead, self._options.timeout)
+        return Threads(chunks, head_start.copied, allocate, ahead, self._options.timeout)
 
     def _locate(
         self,

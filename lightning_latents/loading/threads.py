@@ -1,10 +1,11 @@
 """Read ahead of the caller without workers: one thread locates chunks, and another copies their batches.
 
-Waking a thread costs the caller more than a small batch does, since the GIL then goes to and fro. So a copier that is
-ahead comes back by the clock, and a caller that is ahead copies a batch itself instead of sleeping.
+Waking a thread costs the caller more than a small batch does, since the GIL then goes to and fro. So the copier works
+in bursts, once half of its batches are taken, and a caller that is ahead copies a batch itself instead of sleeping.
 """
 
 import atexit
+import math
 import os
 import sys
 import threading
@@ -20,14 +21,14 @@ from lightning_latents.dataset.batch.form import Batch
 from lightning_latents.dataset.batch.tensors import Allocate
 from lightning_latents.errors import LatentsError
 from lightning_latents.loading.locating import Located
+from lightning_latents.loading.read_ahead import ReadAhead
 
 Copied = tuple[Located, int, Batch]  # a chunk, the index of one of its batches, and that batch
 
 _LONGEST_JOIN = 5.0  # seconds, as are all times here
-_SHORTEST_NAP = 0.001
-_LATENESS = 1.25  # a step may take this much longer than the last one, and cost no second nap
-_MOST_NAPS = 4  # in a row. Then the caller is busy with something else, and has to ring.
-_WORTH_WAKING = 0.0001  # a copy that takes this long pays for waking the copier
+_FIRST_PAUSE = 0.001
+_SHORTEST_STEP = 0.0005  # a caller that comes back sooner does nothing but read
+_SLOW_COPY = 0.001  # it has waited for the disk, or is long enough for two threads in any case
 
 
 class Threads:
@@ -40,7 +41,7 @@ class Threads:
         chunks: What the locator thread iterates. It may block.
         copied: The first batches of the first chunk, if they have been copied already.
         allocate: The memory to copy into.
-        depth: How many batches to copy ahead of the caller.
+        ahead: How far the copier goes, and when.
         timeout: The longest wait for a batch, or 0 for no limit.
     """
 
@@ -49,11 +50,12 @@ class Threads:
         chunks: Generator[Located, None, None],
         copied: Sequence[Copied],
         allocate: Allocate | None,
-        depth: int,
+        ahead: ReadAhead,
         timeout: float,
     ) -> None:
         self._allocate = allocate
-        self._depth = depth
+        self._depth = ahead.depth
+        self._always_helps = ahead.always_helps
         self._timeout = timeout
 
         # The caller and the copier both claim turns, under this lock.
@@ -65,11 +67,10 @@ class Threads:
 
         # Only the caller writes these.
         self.taken = 0  # counting the batch that it is waiting for
-        self._taken_at = time.perf_counter()
-        self._interval = 0.0  # between its last two calls
-        self._copy_seconds = _WORTH_WAKING  # of its last own copy
+        self._left_at = -math.inf
+        self._was_copy_slow = False  # its last own one
+        self._wants_help = True
 
-        self._is_copier_asleep = False
         self._is_stopped = False
         self._copier_bell = _Bell()
         self._caller_bell = _Bell()
@@ -86,18 +87,19 @@ class Threads:
         """The next batch. An error that a thread has met is raised at the turn of the batch that it spoilt."""
         if self._is_stopped:
             raise LatentsError("This iterator's threads are gone, as after a fork. Call iter() on the loader again.")
-        now = time.perf_counter()
-        self._interval = now - self._taken_at
-        self._taken_at = now
+        has_made_a_step = time.perf_counter() - self._left_at >= _SHORTEST_STEP
+        # A copy in the caller's thread could not be timed out.
+        may_copy = not self._timeout and _makes_plain_tensors()
+        self._wants_help = self._always_helps or has_made_a_step or self._was_copy_slow or not may_copy
         turn = self.taken
         self.taken += 1
 
-        while turn not in self._outcomes:
-            self._copy_or_wait()
-        is_copier_idle = self._claimed == self.taken
-        if self._is_copier_asleep or (is_copier_idle and self._copy_seconds >= _WORTH_WAKING):
+        if self._wants_help and self._claimed - self.taken <= self._depth // 2:
             self._copier_bell.ring()
+        while turn not in self._outcomes:
+            self._copy_or_wait(may_copy)
         outcome = self._outcomes.pop(turn)
+        self._left_at = time.perf_counter()
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome
@@ -120,17 +122,15 @@ class Threads:
         self._chunk = None
         return copied
 
-    def _copy_or_wait(self) -> None:
-        # A copy in the caller's thread could not be timed out.
-        may_copy = not self._timeout and _makes_plain_tensors()
+    def _copy_or_wait(self, may_copy: bool) -> None:
         claim = self._claim() if may_copy else None
-        if claim is None or self._copy_seconds >= _WORTH_WAKING:
-            self._copier_bell.ring()
         if claim is not None:
             started = time.perf_counter()
             self._copy(*claim)
-            self._copy_seconds = time.perf_counter() - started
-        elif not self._caller_bell.wait(self._timeout):
+            self._was_copy_slow = time.perf_counter() - started >= _SLOW_COPY
+            return
+        self._copier_bell.ring()
+        if not self._caller_bell.wait(self._timeout):
             raise LatentsError(f"No batch could be read within timeout={self._timeout} seconds. Check the storage.")
 
     def _claim(self) -> tuple[int, Located, int] | None:
@@ -152,37 +152,21 @@ class Threads:
         return self._claimed >= self.taken + self._depth
 
     def _run_copier(self) -> None:
-        self._copier_bell.wait(_SHORTEST_NAP)  # the caller needs the GIL back first, or else it rings
+        self._copier_bell.wait(_FIRST_PAUSE)  # the caller needs the GIL back first, or else it rings
         try:
-            while self._wait_until_due():
-                if self._claimed < self._chunk_turns.stop:
+            while not self._is_stopped:
+                is_due = not self._is_far_enough()
+                if is_due and self._claimed >= self._chunk_turns.stop:
+                    self._take_next_chunk()
+                elif is_due and self._wants_help:
                     self._copy_next()
                 else:
-                    self._take_next_chunk()
+                    self._copier_bell.wait(None)
         except BaseException as error:  # StopIteration too
             self._outcomes[self._claimed] = error
             self._caller_bell.ring()
         finally:
             self._locator.stop()
-
-    def _wait_until_due(self) -> bool:
-        """Wait until another batch is due. False once the threads are to end."""
-        naps = 0
-        while self._is_far_enough() and not self._is_stopped:
-            naps += 1
-            if naps <= _MOST_NAPS:
-                self._copier_bell.wait(self._nap_seconds())
-                continue
-            self._is_copier_asleep = True
-            if self._is_far_enough():  # the caller may have come by just before the flag was set
-                self._copier_bell.wait(None)
-            self._is_copier_asleep = False
-        return not self._is_stopped
-
-    def _nap_seconds(self) -> float:
-        """Until just after the caller's next call, if it keeps its pace. Each waking takes the GIL from it."""
-        until_due = self._taken_at + _LATENESS * self._interval - time.perf_counter()
-        return max(until_due if until_due > 0 else self._interval / 2, _SHORTEST_NAP)
 
     def _copy_next(self) -> None:
         claim = self._claim()
@@ -197,6 +181,8 @@ class Threads:
             start = self._chunk_turns.stop
             self._chunk = chunk
             self._chunk_turns = range(start, start + len(chunk))
+        if not self._wants_help:
+            self._caller_bell.ring()
 
 
 class _LocatorThread(threading.Thread):

@@ -125,7 +125,7 @@ class LatentData:
                 adds `_valid`, which is false for the filling.
             num_workers: Worker processes. With 0 a thread reads ahead, which is fastest without a `transform`.
             pin_memory: Gather batches into pinned memory.
-            prefetch_factor: Batches read ahead by each worker, or by the thread. By default 2.
+            prefetch_factor: The most batches read ahead: by default 2 by each worker, or 2 to 8 by the thread.
             persistent_workers: Keep the workers between epochs.
             multiprocessing_context: "fork", "forkserver" or "spawn".
             worker_init_fn: Called in each worker with its number.

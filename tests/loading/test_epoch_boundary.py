@@ -9,9 +9,16 @@ import pytest
 import torch
 
 from lightning_latents import BlockShuffle, LatentDataset, LatentLoader, LatentsError, Source
+from lightning_latents.loading import threads
 from lightning_latents.loading.locating import Located, Locator
 from tests.support.data import flat, ids, numbered
 from tests.support.waiting import wait_until
+
+
+@pytest.fixture(autouse=True)
+def as_beside_a_step(monkeypatch):
+    """The copier would leave such small batches to a caller that only reads."""
+    monkeypatch.setattr(threads, "_SHORTEST_STEP", 0)
 
 
 def slow_epoch(loader, copies):

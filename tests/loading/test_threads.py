@@ -13,6 +13,8 @@ from queue import SimpleQueue
 import pytest
 
 from lightning_latents import LatentsError
+from lightning_latents.loading import threads as module
+from lightning_latents.loading.read_ahead import ReadAhead
 from lightning_latents.loading.threads import Threads
 from tests.support.data import numbered
 from tests.support.waiting import wait_until
@@ -36,9 +38,9 @@ def one_chunk(work, count):
     yield Chunk(work, range(count))
 
 
-def started(chunks, depth, timeout=0):
+def started(chunks, depth, timeout=0, always_helps=True):
     """With a timeout, the caller copies nothing."""
-    return closing(Threads(chunks, [], None, depth, timeout))
+    return closing(Threads(chunks, [], None, ReadAhead(depth, always_helps), timeout))
 
 
 def take(threads, count):
@@ -75,16 +77,55 @@ def test_an_error_in_locating_comes_after_the_batches_before_it():
             threads.take()
 
 
-def test_they_stay_their_depth_ahead_and_no_further_even_after_a_long_pause():
+def test_the_copier_fills_up_to_its_depth_once_half_is_taken():
     done = []
-    with started(one_chunk(lambda number: done.append(number) or number, 20), 3) as threads:
-        for number in range(4):
-            wait_until(lambda: len(done) >= number + 3)  # noqa: B023
-            time.sleep(0.4 if number == 0 else 0)  # long enough for the copier to fall asleep
-            assert done == list(range(number + 3))
+    with started(one_chunk(lambda number: done.append(number) or number, 20), 4) as threads:
+        for number, copied in enumerate([4, 4, 6, 6, 8]):
+            wait_until(lambda: len(done) >= copied)  # noqa: B023
+            time.sleep(0.2)  # for a copier that would go too far
+            assert done == list(range(copied))
             assert take(threads, 1) == [number]
-        wait_until(lambda: len(done) == 7)
-        assert [batch for _, _, batch in threads.close()] == [4, 5, 6]
+        assert [batch for _, _, batch in threads.close()] == [5, 6, 7]
+
+
+@pytest.mark.parametrize("reason", [None, "_SHORTEST_STEP", "_SLOW_COPY"])
+def test_small_batches_are_left_to_the_caller_unless_it_makes_steps_or_copies_are_slow(monkeypatch, reason):
+    monkeypatch.setattr(module, "_SHORTEST_STEP", 1000)
+    monkeypatch.setattr(module, "_SLOW_COPY", 1000)
+    done = []
+
+    def work(number):
+        done.append(number)
+        return threading.current_thread()
+
+    chunks = (Chunk(work, range(start, start + 7)) for start in range(0, 700, 7))
+    with started(chunks, 4, always_helps=False) as threads:
+        take(threads, 20)  # the copier starts by itself
+        assert set(take(threads, 30)) == {threading.current_thread()}
+        if reason:
+            monkeypatch.setattr(module, reason, 0)
+        take(threads, 2)
+        if reason:
+            wait_until(lambda: len(done) > 52)
+        else:
+            time.sleep(0.2)
+            assert len(done) == 52
+
+
+@pytest.mark.parametrize(
+    ("batch_bytes", "fields", "prefetch_factor", "expected"),
+    [
+        (2**13, 2, None, ReadAhead(8, False)),
+        (2**21, 2, None, ReadAhead(8, True)),
+        (2**21, 50, None, ReadAhead(8, False)),
+        (2**22, 2, None, ReadAhead(5, True)),
+        (2**30, 2, None, ReadAhead(2, True)),
+        (2**30, 2, 30, ReadAhead(30, True)),
+        (2**13, 2, 1, ReadAhead(1, False)),
+    ],
+)
+def test_by_default_large_batches_are_read_less_far_ahead(batch_bytes, fields, prefetch_factor, expected):
+    assert ReadAhead.suited_to(batch_bytes, fields, prefetch_factor) == expected
 
 
 def test_only_one_chunk_is_located_ahead_of_the_one_being_copied():
@@ -114,8 +155,9 @@ def test_with_a_timeout_the_caller_copies_nothing_and_its_wait_is_bounded():
         release.set()
 
 
-@pytest.mark.parametrize(("depth", "timeout"), list(itertools.product([1, 2, 5], [0, 30])))
-def test_each_batch_is_copied_once_however_the_threads_interleave(depth, timeout):
+@pytest.mark.parametrize("depth", [1, 2, 5])
+@pytest.mark.parametrize(("timeout", "always_helps"), [(0, True), (0, False), (30, False)])
+def test_each_batch_is_copied_once_however_the_threads_interleave(depth, timeout, always_helps):
     rng, done, interval = random.Random(depth), [], sys.getswitchinterval()
     pauses = [rng.choice([0] * 40 + [0.0002, 0.002]) for _ in range(3000)]
     cuts = sorted({0, *rng.choices(range(1500), k=300), 1500})
@@ -129,7 +171,7 @@ def test_each_batch_is_copied_once_however_the_threads_interleave(depth, timeout
     found = []
     sys.setswitchinterval(1e-5)
     try:
-        with started(chunks, depth, timeout) as threads:
+        with started(chunks, depth, timeout, always_helps) as threads:
             for pause in pauses[1500:]:
                 found += take(threads, 1)
                 time.sleep(pause)

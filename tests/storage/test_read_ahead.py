@@ -137,7 +137,7 @@ def test_the_pages_of_later_batches_arrive_while_the_first_one_trains(tmp_path):
     dataset = LatentDataset(Source(path, read_ahead="rows"))
     order = list(LatentLoader(dataset, batch_size=4).sampler)
     evict(path)
-    batches = iter(LatentLoader(dataset, batch_size=4))
+    batches = iter(LatentLoader(dataset, batch_size=4, prefetch_factor=2))
     next(batches)
     # Only three batches have been copied by now. A row lies on two pages, because of the header.
     wanted = {row + page for row in order[: 4 * 12] for page in (0, 1)}

@@ -15,8 +15,9 @@ from lightning_latents.dataset.lanes.buckets import Bucketing
 from lightning_latents.dataset.lanes.counts import LossCounts
 from lightning_latents.dataset.lanes.index import SourceBuckets, one_bucket
 from lightning_latents.dataset.lanes.outputs import warn_of_sizes, within_buckets
-from lightning_latents.dataset.lanes.packs import item_bytes, packed_outputs, with_packs
+from lightning_latents.dataset.lanes.packs import packed_outputs, with_packs
 from lightning_latents.dataset.lanes.rows import SourceLanes, source_lanes, warn_of_idle_repeats
+from lightning_latents.dataset.lanes.sizes import field_count, item_bytes
 from lightning_latents.dataset.split.leaks import TodaysSource, refuse_leaks
 from lightning_latents.errors import LatentsError
 from lightning_latents.order.groups import groups
@@ -73,6 +74,7 @@ class Lanes:
             self.recipe = self.loss_counts.added_to(self.recipe, self._selections)
         self.row_bytes = max(sum(output.row_bytes for output in self.outputs.values()), 1)
         self.item_bytes = max(sum(map(item_bytes, self.outputs.values())), 1)  # of a row, or of a pack
+        self.field_count = field_count(self.outputs.values())
         release_maps(dataset)
         for found in buckets:
             for files in found.files:

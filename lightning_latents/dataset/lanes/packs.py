@@ -1,6 +1,5 @@
 """Check what `pack` asks for, and find the templates of each lane's packs. They are made once a node."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,7 +18,6 @@ from lightning_latents.dataset.fields.reader import SourceReader
 from lightning_latents.dataset.lanes.arrangement import Arrangement
 from lightning_latents.dataset.lanes.measures import RowNumbers, row_lengths
 from lightning_latents.dataset.source import OpenSource
-from lightning_latents.dtypes import ITEM_SIZES
 from lightning_latents.errors import LatentsError, examples, suggest
 from lightning_latents.formats.derived import ColumnFile, ColumnWriter, derive
 from lightning_latents.order.groups import groups
@@ -34,7 +32,6 @@ _COLUMN = "number"
 _TABLES = ("sorted_indices", "stratum_firsts", "stratum_rows", "template_strata", "template_packs", "region_ends")
 _MOST_IN_MEMORY = 4096
 _PART_ROWS = 2**18
-_ID_BYTES = 16  # of a token's `segment_ids` and `position_ids`
 
 
 def packed_outputs(
@@ -78,16 +75,6 @@ def with_packs(
         file.files.release()
     settings = replace(recipe.settings, pack=f"length {pack.length}")
     return replace(recipe, sources=tuple(sources), lanes=tuple(lanes), settings=settings)
-
-
-def item_bytes(output: ValueType) -> int:
-    """About how much a field adds to a row, or to a pack, where the ids of its tokens may outweigh it."""
-    if output.pack is None or not output.shape:
-        return output.row_bytes
-    shape = [size or 1 for size in output.shape]
-    shape[output.pack.axis] = output.pack.length
-    size = max(math.prod(shape) * ITEM_SIZES[str(output.dtype)], output.row_bytes)
-    return size + _ID_BYTES * output.pack.length
 
 
 def _refuse_other_settings(readers: Sequence[SourceReader], arrangement: Arrangement) -> None:
