@@ -297,6 +297,8 @@ def test_no_rows_are_printed_for_the_steps_before_a_state_of_version_1(paths, tr
         ("last.pt --source a", "--source names the source of --row"),
         ("last.pt --row 1 --rank 0", "--row takes no"),
         ("last.pt --row -1", "from 0 on, not -1"),
+        ("last.pt --row 99999", "no row 99,999"),
+        ("last.pt --row 99999 --source a", "no row 99,999. Source 'a' has"),
         ("last.pt --row 1 --source aa", "no source 'aa'"),
         ("last.pt --earlier-config missing.yaml", "Cannot read missing.yaml"),
         ("--row 1", "searches the steps before a checkpoint"),

@@ -5,16 +5,18 @@ import random
 import signal
 import time
 import uuid
+from itertools import islice
 
 import pytest
 import torch
 
-from lightning_latents import LatentDataset, LatentsError, LatentWriter, Source
+from lightning_latents import LatentDataset, LatentLoader, LatentsError, LatentWriter, Source
 from lightning_latents.cli import main
 from lightning_latents.formats.latents.manifest import MANIFEST
 from tests.remote.proxy import UPLOAD_FAULTS
 from tests.remote.servers import BUCKET
 from tests.remote.support import heavy
+from tests.support.data import flat, ids
 from tests.support.ranks import launch, run_ranks
 from tests.writing.corpus import precompute, precompute_with, skipped_in, stored, undisturbed
 from tests.writing.rows import batch_of, expected_rows, read_rows, write_rows
@@ -59,6 +61,26 @@ def test_a_dataset_is_written_grown_and_replaced_with_the_manifest_last(server, 
     assert running[:]["id"].tolist() == list(range(24))
     assert read_rows(write_rows(url, 3, overwrite=True)) == expected_rows(range(3))
     assert_tidy(server, url)
+
+
+@pytest.mark.parametrize("shuffle", [True, "block"])
+def test_a_pass_carries_on_after_an_append(url, shuffle):
+    def opened():
+        dataset = LatentDataset(Source(url, fields=["id"]))
+        return LatentLoader(dataset, batch_size=1, shuffle=shuffle, on_data_change="continue")
+
+    write_rows(url, 24)
+    loader = opened()
+    seen = ids(islice(loader, 9))
+    state = loader.state_dict()
+    planned = flat(ids(loader))
+
+    write_rows(url, 32, append=True)
+    loader = opened()
+    loader.load_state_dict(state)
+    rest = flat(ids(loader))
+    assert rest[:15] == planned
+    assert sorted(flat(seen) + rest) == list(range(32))
 
 
 def test_a_folder_of_datasets_opens_as_one(url):

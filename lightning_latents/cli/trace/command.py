@@ -8,7 +8,14 @@ from typing import Any
 from lightning_latents.cli.output import show
 from lightning_latents.cli.runs.config import RunConfig, add_run_arguments
 from lightning_latents.cli.trace.checkpoints import FRESH_RUN, Saved, read_saved
-from lightning_latents.cli.trace.flags import asks_for_the_past, check_flags, chosen_steps, source_name, step_of_batch
+from lightning_latents.cli.trace.flags import (
+    asks_for_the_past,
+    check_flags,
+    check_row_exists,
+    chosen_steps,
+    source_name,
+    step_of_batch,
+)
 from lightning_latents.cli.trace.steps import Entry, Steps
 from lightning_latents.cli.trace.text import gap_line, report_lines
 from lightning_latents.cli.trace.timeline import Gap, Timeline
@@ -109,6 +116,8 @@ def _steps_of_row(timeline: Timeline, saved: Saved, args: argparse.Namespace) ->
     steps = range(timeline.step) if args.step is None else chosen_steps(timeline, saved, args)
     source = None if args.source is None else source_name(timeline, args.source)
     found, unknown = _sorted_out(Steps(timeline, args.world_size is not None).with_row(steps, source, args.row))
+    if not found and not unknown:
+        check_row_exists(timeline, source, args.row)
     return {
         "row": args.row,
         "searched": {"first_step": steps.start, "last_step": steps.stop - 1},

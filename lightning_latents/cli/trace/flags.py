@@ -94,3 +94,13 @@ def source_name(timeline: Timeline, given: str) -> str:
     if given.isdecimal() and int(given) < len(today):
         return today[int(given)]
     raise LatentsError(f"The run has no source {given!r}. {suggest(given, known)}")
+
+
+def check_row_exists(timeline: Timeline, source: str | None, row: int) -> None:
+    """A mistyped row would look like one that was never trained on. The size of a source that is gone is not known."""
+    today = zip(timeline.lanes.recipe.sources, timeline.lanes.sources, strict=True)
+    sizes = {facts.name: opened.table.rows for facts, opened in today}
+    searched = timeline.source_names if source is None else [source]
+    if all(name in sizes and row >= sizes[name] for name in searched):
+        largest = max(searched, key=sizes.__getitem__)
+        raise LatentsError(f"There is no row {row:,}. Source {largest!r} has {sizes[largest]:,} rows, counted from 0.")
