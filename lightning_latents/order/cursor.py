@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from lightning_latents.order.plans.training import TrainingPlan, plan_epoch
 from lightning_latents.order.recipe import Layout, Recipe
-from lightning_latents.order.saving.resume import OnDataChange, resume
+from lightning_latents.order.saving.resume import OnDataChange, Resumed, resume
 from lightning_latents.order.saving.state import State
 
 
@@ -22,6 +22,7 @@ class Cursor:
         self._on_data_change = on_data_change
         self._origin: State | None = None
         self._plan: TrainingPlan | None = None
+        self._last_resume: tuple[State, Layout, Resumed] | None = None
         self.epoch = 0
         self.taken = 0  # batches of the current plan
 
@@ -36,9 +37,7 @@ class Cursor:
         if self._plan is not None and self.taken:
             self._origin = self._plan.state_after(self.taken)
             self.taken = 0
-        state = None
-        if self._origin is not None:
-            state = resume(self._origin, self._recipe, layout, self._on_data_change).state
+        state = None if self._origin is None else self._resume(self._origin, layout).state
         self._plan = plan_epoch(self._recipe, layout, self.epoch, state)
         return self._plan
 
@@ -58,7 +57,7 @@ class Cursor:
 
     def load(self, saved: State | None, layout: Layout) -> tuple[str, ...]:
         """Go to a saved state, or with None to the start. Returns how the data differs from what was saved."""
-        changes = () if saved is None else resume(saved, self._recipe, layout, self._on_data_change).changes
+        changes = () if saved is None else self._resume(saved, layout).changes
         epoch = saved.epoch if saved else 0
         if self.taken or (saved, epoch) != (self._origin, self.epoch):  # else its plan still holds
             self._origin = saved
@@ -69,6 +68,7 @@ class Cursor:
         """Go to the start of the order of another recipe."""
         self._recipe = recipe
         self._origin = None
+        self._last_resume = None
         self._begin(0)
 
     def set_weights(self, weights: Mapping[int, Fraction], step: int | None, layout: Layout) -> None:
@@ -110,6 +110,14 @@ class Cursor:
         if self._plan is not None and (self.taken or not len(self._plan)):
             self._origin = self._plan.leave(self.taken, epoch)
         self._begin(epoch)
+
+    def _resume(self, saved: State, layout: Layout) -> Resumed:
+        """A state is resumed when it is loaded and again when it is planned, which is slow with many lanes."""
+        last = self._last_resume
+        if last is None or last[0] is not saved or last[1] != layout:
+            last = saved, layout, resume(saved, self._recipe, layout, self._on_data_change)
+            self._last_resume = last
+        return last[2]
 
     def _begin(self, epoch: int) -> None:
         self.epoch = epoch
