@@ -36,5 +36,5 @@ def for_each(values: Ints | int, count: int) -> Ints:
 
 
 def unrepeated(values: Ints) -> Ints:
-    """Only the first entry of what `repeated` has made, and all of any other array. A check need not look at more."""
+    """Only the first entry of an array with stride 0, as `repeated` makes it, and all of any other."""
     return values[:1] if values.strides[0] == 0 else values

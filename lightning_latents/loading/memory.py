@@ -14,7 +14,7 @@ from lightning_latents.arrays import Bytes
 from lightning_latents.storage.memory.maps import libc
 
 _LARGEST_KEPT_BY_LIBC = 2**24
-_LARGEST_THRESHOLD = 31 * 2**20  # glibc learns nothing from a larger block
+_MMAP_THRESHOLD = 31 * 2**20  # glibc learns nothing from a larger block
 _SMALLEST_RECYCLED = 2**17
 _MOST_SPARE_BLOCKS = 4  # of one size
 _MOST_SIZES = 8
@@ -32,7 +32,7 @@ def raise_malloc_threshold() -> None:
     that many free bytes (see mallopt). So one block is allocated and freed. None of its pages is touched, and a
     threshold that the user has set stays.
     """
-    libc.free(libc.malloc(_LARGEST_THRESHOLD))
+    libc.free(libc.malloc(_MMAP_THRESHOLD))
 
 
 class Recycler:

@@ -13,7 +13,7 @@ from lightning_latents.loading.delivery import Delivery, OnSkips
 from lightning_latents.loading.locating import Located, Locator
 from lightning_latents.loading.memory import PinnedMemory, Recycler, needs_recycler, raise_malloc_threshold
 from lightning_latents.loading.options import Function, Options
-from lightning_latents.loading.read_ahead import ReadAhead
+from lightning_latents.loading.prefetch import Prefetch
 from lightning_latents.loading.shards import CachedShards, ShardPrefetcher
 from lightning_latents.loading.threads import Copied, Threads
 from lightning_latents.loading.user_code.finisher import Finished, Finisher
@@ -123,7 +123,7 @@ class Pipeline:
     ) -> Threads:
         allocate: Allocate | None = None
         batch_bytes = plan.largest_batch * self._lanes.item_bytes
-        ahead = ReadAhead.suited_to(batch_bytes, self._lanes.field_count, self._options.prefetch_factor)
+        prefetch = Prefetch.suited_to(batch_bytes, self._lanes.field_count, self._options.prefetch_factor)
         if pinned and not self._finisher.works_on_rows:
             allocate = pinned
         elif needs_recycler(batch_bytes):
@@ -135,7 +135,7 @@ class Pipeline:
         head_start = self._head_start if is_usable else _HeadStart()
         self._head_start = _HeadStart()
         chunks = self._locate(plan, batches, prefetcher, head_start.located, next_head_start)
-        return Threads(chunks, head_start.copied, allocate, ahead, self._options.timeout)
+        return Threads(chunks, head_start.copied, allocate, prefetch, self._options.timeout)
 
     def _locate(
         self,

@@ -1,7 +1,8 @@
 """Read ahead of the caller without workers: one thread locates chunks, and another copies their batches.
 
 Waking a thread costs the caller more than a small batch does, since the GIL then goes to and fro. So the copier works
-in bursts, once half of its batches are taken, and a caller that is ahead copies a batch itself instead of sleeping.
+in bursts, and a caller that is ahead copies a batch itself instead of sleeping. A caller that does nothing but read
+copies all small batches itself.
 """
 
 import atexit
@@ -21,14 +22,15 @@ from lightning_latents.dataset.batch.form import Batch
 from lightning_latents.dataset.batch.tensors import Allocate
 from lightning_latents.errors import LatentsError
 from lightning_latents.loading.locating import Located
-from lightning_latents.loading.read_ahead import ReadAhead
+from lightning_latents.loading.prefetch import Prefetch
 
 Copied = tuple[Located, int, Batch]  # a chunk, the index of one of its batches, and that batch
 
 _LONGEST_JOIN = 5.0  # seconds, as are all times here
 _FIRST_PAUSE = 0.001
 _SHORTEST_STEP = 0.0005  # a caller that comes back sooner does nothing but read
-_SLOW_COPY = 0.001  # it has waited for the disk, or is long enough for two threads in any case
+_SLOW_COPY = 0.001  # such a copy has waited for the disk, or is long enough for two threads in any case
+_TURNS_HELPED = 16  # after a step or a slow copy. Some loops take all batches of an accumulation at once
 
 
 class Threads:
@@ -41,7 +43,7 @@ class Threads:
         chunks: What the locator thread iterates. It may block.
         copied: The first batches of the first chunk, if they have been copied already.
         allocate: The memory to copy into.
-        ahead: How far the copier goes, and when.
+        prefetch: How far the copier goes, and when.
         timeout: The longest wait for a batch, or 0 for no limit.
     """
 
@@ -50,12 +52,11 @@ class Threads:
         chunks: Generator[Located, None, None],
         copied: Sequence[Copied],
         allocate: Allocate | None,
-        ahead: ReadAhead,
+        prefetch: Prefetch,
         timeout: float,
     ) -> None:
         self._allocate = allocate
-        self._depth = ahead.depth
-        self._always_helps = ahead.always_helps
+        self._prefetch = prefetch
         self._timeout = timeout
 
         # The caller and the copier both claim turns, under this lock.
@@ -68,7 +69,7 @@ class Threads:
         # Only the caller writes these.
         self.taken = 0  # counting the batch that it is waiting for
         self._left_at = -math.inf
-        self._was_copy_slow = False  # its last own one
+        self._helped_until = 0  # a turn
         self._wants_help = True
 
         self._is_stopped = False
@@ -87,14 +88,15 @@ class Threads:
         """The next batch. An error that a thread has met is raised at the turn of the batch that it spoilt."""
         if self._is_stopped:
             raise LatentsError("This iterator's threads are gone, as after a fork. Call iter() on the loader again.")
-        has_made_a_step = time.perf_counter() - self._left_at >= _SHORTEST_STEP
+        turn = self.taken
+        if time.perf_counter() - self._left_at >= _SHORTEST_STEP:
+            self._helped_until = turn + _TURNS_HELPED
         # A copy in the caller's thread could not be timed out.
         may_copy = not self._timeout and _makes_plain_tensors()
-        self._wants_help = self._always_helps or has_made_a_step or self._was_copy_slow or not may_copy
-        turn = self.taken
+        self._wants_help = self._prefetch.always_helps or turn < self._helped_until or not may_copy
         self.taken += 1
 
-        if self._wants_help and self._claimed - self.taken <= self._depth // 2:
+        if self._wants_help and self._room() >= self._prefetch.burst:
             self._copier_bell.ring()
         while turn not in self._outcomes:
             self._copy_or_wait(may_copy)
@@ -127,7 +129,8 @@ class Threads:
         if claim is not None:
             started = time.perf_counter()
             self._copy(*claim)
-            self._was_copy_slow = time.perf_counter() - started >= _SLOW_COPY
+            if time.perf_counter() - started >= _SLOW_COPY:
+                self._helped_until = self.taken + _TURNS_HELPED
             return
         self._copier_bell.ring()
         if not self._caller_bell.wait(self._timeout):
@@ -137,7 +140,7 @@ class Threads:
         """The next turn to copy, with its chunk and its index there. None if it is not located or not yet due."""
         with self._lock:
             turn = self._claimed
-            if turn >= self._chunk_turns.stop or self._chunk is None or self._is_far_enough():
+            if turn >= self._chunk_turns.stop or self._chunk is None or self._room() <= 0:
                 return None
             self._claimed += 1
             return turn, self._chunk, turn - self._chunk_turns.start
@@ -148,14 +151,15 @@ class Threads:
         except Exception as error:
             self._outcomes[turn] = error
 
-    def _is_far_enough(self) -> bool:
-        return self._claimed >= self.taken + self._depth
+    def _room(self) -> int:
+        """How many more batches may be copied ahead."""
+        return self.taken + self._prefetch.depth - self._claimed
 
     def _run_copier(self) -> None:
         self._copier_bell.wait(_FIRST_PAUSE)  # the caller needs the GIL back first, or else it rings
         try:
             while not self._is_stopped:
-                is_due = not self._is_far_enough()
+                is_due = self._room() > 0
                 if is_due and self._claimed >= self._chunk_turns.stop:
                     self._take_next_chunk()
                 elif is_due and self._wants_help:
@@ -181,7 +185,7 @@ class Threads:
             start = self._chunk_turns.stop
             self._chunk = chunk
             self._chunk_turns = range(start, start + len(chunk))
-        if not self._wants_help:
+        if not self._wants_help:  # the caller copies this chunk itself, so no copy will ring
             self._caller_bell.ring()
 
 

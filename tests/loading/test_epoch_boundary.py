@@ -99,10 +99,10 @@ def test_a_loader_that_was_moved_serves_its_new_place(dataset, copies, monkeypat
 def test_it_is_left_out_of_a_pickle_and_freed_by_close(dataset, copies):
     loader = LatentLoader(dataset, batch_size=4)
     slow_epoch(loader, copies)
-    assert copies[-1][1]() is not None
+    assert sum(tensor() is not None for _, tensor in copies) == 1
     pickled = pickle.dumps(loader)
     loader.close()
-    assert copies[-1][1]() is None
+    assert all(tensor() is None for _, tensor in copies)
     assert len(pickle.dumps(loader)) == len(pickled)
 
 

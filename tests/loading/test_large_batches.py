@@ -9,7 +9,7 @@ import torch
 from lightning_latents import Field, LatentDataset, LatentLoader, Pack, Pad, Source
 from lightning_latents.dataset.batch.tensors import as_tensor
 from lightning_latents.loading.memory import Recycler
-from lightning_latents.loading.read_ahead import ReadAhead
+from lightning_latents.loading.prefetch import Prefetch
 from tests.support.data import flat, ids, numbered
 
 WIDTH = 2**20
@@ -84,8 +84,8 @@ def test_batches_of_nearly_one_size_share_a_block():
 )
 def test_reading_ahead_goes_by_the_size_of_a_batch_and_not_of_its_stored_rows(tmp_path, monkeypatch, field, pack):
     np.save(tmp_path / "x.npy", np.ones((2000, 10, 3), np.float16))
-    estimates, suited_to = [], ReadAhead.suited_to
-    monkeypatch.setattr(ReadAhead, "suited_to", lambda *given: estimates.append(given[:2]) or suited_to(*given))
+    estimates, suited_to = [], Prefetch.suited_to
+    monkeypatch.setattr(Prefetch, "suited_to", lambda *given: estimates.append(given[:2]) or suited_to(*given))
     batch = next(iter(LatentLoader(LatentDataset(Source(tmp_path, fields={"x": field})), batch_size=2, pack=pack)))
     size = sum(value.nbytes for value in batch.values() if isinstance(value, torch.Tensor))
     assert estimates == [(pytest.approx(size, rel=0.02), len(batch))]

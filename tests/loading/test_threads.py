@@ -14,7 +14,7 @@ import pytest
 
 from lightning_latents import LatentsError
 from lightning_latents.loading import threads as module
-from lightning_latents.loading.read_ahead import ReadAhead
+from lightning_latents.loading.prefetch import Prefetch
 from lightning_latents.loading.threads import Threads
 from tests.support.data import numbered
 from tests.support.waiting import wait_until
@@ -40,7 +40,7 @@ def one_chunk(work, count):
 
 def started(chunks, depth, timeout=0, always_helps=True):
     """With a timeout, the caller copies nothing."""
-    return closing(Threads(chunks, [], None, ReadAhead(depth, always_helps), timeout))
+    return closing(Threads(chunks, [], None, Prefetch(depth, max(depth // 2, 1), always_helps), timeout))
 
 
 def take(threads, count):
@@ -77,7 +77,7 @@ def test_an_error_in_locating_comes_after_the_batches_before_it():
             threads.take()
 
 
-def test_the_copier_fills_up_to_its_depth_once_half_is_taken():
+def test_the_copier_fills_up_to_its_depth_in_bursts():
     done = []
     with started(one_chunk(lambda number: done.append(number) or number, 20), 4) as threads:
         for number, copied in enumerate([4, 4, 6, 6, 8]):
@@ -100,32 +100,36 @@ def test_small_batches_are_left_to_the_caller_unless_it_makes_steps_or_copies_ar
 
     chunks = (Chunk(work, range(start, start + 7)) for start in range(0, 700, 7))
     with started(chunks, 4, always_helps=False) as threads:
-        take(threads, 20)  # the copier starts by itself
-        assert set(take(threads, 30)) == {threading.current_thread()}
+        take(threads, 30)  # the copier helps at first
+        assert set(take(threads, 20)) == {threading.current_thread()}
         if reason:
             monkeypatch.setattr(module, reason, 0)
-        take(threads, 2)
+        take(threads, 1)
         if reason:
-            wait_until(lambda: len(done) > 52)
+            monkeypatch.setattr(module, reason, 1000)
+        take(threads, 8)  # as for an accumulation
+        if reason:
+            wait_until(lambda: len(done) > 59)
         else:
             time.sleep(0.2)
-            assert len(done) == 52
+            assert len(done) == 59
 
 
 @pytest.mark.parametrize(
     ("batch_bytes", "fields", "prefetch_factor", "expected"),
     [
-        (2**13, 2, None, ReadAhead(8, False)),
-        (2**21, 2, None, ReadAhead(8, True)),
-        (2**21, 50, None, ReadAhead(8, False)),
-        (2**22, 2, None, ReadAhead(5, True)),
-        (2**30, 2, None, ReadAhead(2, True)),
-        (2**30, 2, 30, ReadAhead(30, True)),
-        (2**13, 2, 1, ReadAhead(1, False)),
+        (2**13, 2, None, Prefetch(8, 4, False)),
+        (2**21, 2, None, Prefetch(8, 4, True)),
+        (2**21, 50, None, Prefetch(8, 4, False)),
+        (2**22, 2, None, Prefetch(5, 2, True)),
+        (2**30, 2, None, Prefetch(2, 1, True)),
+        (2**24, 2, 30, Prefetch(30, 1, True)),
+        (2**13, 2, 30, Prefetch(30, 4, False)),
+        (2**13, 2, 1, Prefetch(1, 1, False)),
     ],
 )
 def test_by_default_large_batches_are_read_less_far_ahead(batch_bytes, fields, prefetch_factor, expected):
-    assert ReadAhead.suited_to(batch_bytes, fields, prefetch_factor) == expected
+    assert Prefetch.suited_to(batch_bytes, fields, prefetch_factor) == expected
 
 
 def test_only_one_chunk_is_located_ahead_of_the_one_being_copied():

@@ -159,7 +159,7 @@ def leaks_of_breaking(path):
 
 
 def test_a_break_leaks_nothing_and_nothing_outlives_a_loader(tmp_path):
-    ((before, after),) = run_ranks(leaks_of_breaking, 1, numbered(tmp_path, 23))
+    ((before, after),) = run_ranks(leaks_of_breaking, 1, numbered(tmp_path, 200))
     assert after == before
 
 

@@ -115,8 +115,9 @@ def test_a_window_too_large_for_numpy_is_split(monkeypatch, into_given):
 
 
 @pytest.mark.parametrize(("count", "into_given"), [(8, False), (500, False), (501, False), (8, True)])
-def test_other_threads_run_during_a_gather(count, into_given):
-    offsets = np.arange(count) * 101
+@pytest.mark.parametrize("are_whole_rows_apart", [False, True])
+def test_other_threads_run_during_a_gather(count, into_given, are_whole_rows_apart):
+    offsets = np.arange(count) % 2 * 40_001 if are_whole_rows_apart else np.arange(count) * 101
     rows = Spans.within(CONTENT, offsets, 40_001).rows(40_001)
     out = np.empty((count, 40_001), np.uint8) if into_given else None
     assert [row.tobytes() for row in rows.copy(slice(None), out)] == [CONTENT[at : at + 40_001] for at in offsets]

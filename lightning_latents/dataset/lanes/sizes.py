@@ -20,7 +20,7 @@ def item_bytes(output: ValueType) -> int:
 
 
 def field_count(outputs: Collection[ValueType]) -> int:
-    """Of a batch, without the masks and the metadata."""
+    """How many fields a batch has, without the masks and the metadata."""
     is_packed = any(output.pack for output in outputs)
     return len(outputs) + (len(SEGMENT_FIELDS) if is_packed else 0)
 

@@ -20,7 +20,7 @@ _SHORTEST_QUICK_PIECE = 2**12
 class EvenSpans:
     """Spans of one size, as indices into a window on all memory between the lowest and the highest of them.
 
-    Where they lie whole rows apart, as those of one array do, the window is an ordinary matrix. Else its rows overlap.
+    Where many lie whole rows apart, as those of one array do, the window is an ordinary matrix. Else its rows overlap.
     """
 
     def __init__(self, addresses: Ints, size: int, owners: object) -> None:
