@@ -96,6 +96,7 @@ def test_bad_input_is_named(bench):
         ("copying", {"fields": {"text": {"pad": "longest"}}}, {}, "Buckets('text', edges=32)"),
         ("copying", {}, {}, "only fewer bytes"),
         ("planning", {}, {}, "larger batch size"),
+        ("planning", {}, {"batch_size": 256, "drop_last": False}, "as one array"),
         ("transforms", {}, {"num_workers": 1}, "persistent_workers=True"),
         ("disk", {}, {}, 'read_ahead="rows"'),
         ("disk", {"read_ahead": "rows"}, {}, 'shuffle="block"'),
@@ -104,5 +105,5 @@ def test_bad_input_is_named(bench):
 )
 def test_the_advice_fits_the_longest_stage(tmp_path, longest, source, options, expected):
     folder = written(tmp_path / "texts", text=[np.ones((1 + row, 8), np.float32) for row in range(8)])
-    loader = LatentLoader(LatentDataset(Source(folder, **source)), batch_size=2, **options)
+    loader = LatentLoader(LatentDataset(Source(folder, **source)), **{"batch_size": 2} | options)
     assert expected in advise(feed_of(loader), Stages(StageSeconds(**{longest: 1.0}), 0))

@@ -7,6 +7,7 @@ from lightning_latents.config import BlockShuffle
 from lightning_latents.loading.feeds.training import TrainingFeed
 
 _SMALL_SHARE = 0.1
+_LARGE_BATCH = 256  # rows. They outweigh the fixed cost of their batch
 _MOST_WORKERS = 8  # that are proposed where there are none
 
 
@@ -30,6 +31,8 @@ def advise(feed: TrainingFeed, stages: Stages) -> str:
             f"Opening or decoding rows takes longest. {_more_workers(feed)} "
             "Or write the rows once with `lightning-latents pack`, and they are read in place."
         )
+    if feed.whole_plan().largest_batch >= _LARGE_BATCH:
+        return "Finding each row's fields takes longest. Name fewer `fields`, or store the small ones as one array."
     return "The fixed cost of each batch and field takes longest. Try a larger batch size, or name fewer `fields`."
 
 
