@@ -4,7 +4,9 @@ import logging
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from benchmarks.processes import resolve
 from benchmarks.workloads import Workload
 from lightning_latents import LatentDataModule, Source
 
-_UNTIMED_STEPS = 10
+_UNTIMED_STEPS = 10  # for the batches that were read while no clock ran
 
 logging.disable(logging.WARNING)
 warnings.filterwarnings("ignore", module="lightning")
@@ -38,23 +40,38 @@ class _Cached(LightningDataModule):
 
 
 class _Model(LightningModule):
-    """Stops the run after a window of so many seconds."""
+    """Times a window of so many seconds for each of its `requests`, and waits between them. None ends the run."""
 
-    def __init__(self, step: Callable[[], None], seconds: float) -> None:
+    def __init__(self, step: Callable[[], None], workload: Workload) -> None:
         super().__init__()
         self.weight = torch.nn.Parameter(torch.zeros(()))
+        self.requests: SimpleQueue[float | None] = SimpleQueue()
+        self.windows: SimpleQueue[Window | None] = SimpleQueue()
         self._step = step
-        self._seconds = seconds
-        self.clocks: list[tuple[float, float]] = []  # wall and CPU, at each timed step
-        self.last_batch: Any = None
+        self._workload = workload
+        self._last_batch: Any = None
+        self._timing = self._time_windows()
 
     def training_step(self, batch: Any) -> torch.Tensor:
-        self.last_batch = batch
-        if self.global_step >= _UNTIMED_STEPS:
-            self.clocks.append((time.perf_counter(), time.process_time()))
-            self.trainer.should_stop = self.clocks[-1][0] - self.clocks[0][0] > self._seconds
+        self._last_batch = batch
+        self.trainer.should_stop = next(self._timing, True)
         self._step()
         return self.weight * 2
+
+    def _time_windows(self) -> Iterator[bool]:
+        """Each `yield` lets one step pass."""
+        for seconds in iter(self.requests.get, None):
+            yield from [False] * _UNTIMED_STEPS
+            rows = 0
+            cpu_start = time.process_time()
+            start = time.perf_counter()
+            while time.perf_counter() - start < seconds:
+                yield False
+                rows += self._workload.batch_size
+            elapsed = time.perf_counter() - start
+            cpu_seconds = time.process_time() - cpu_start
+            self._workload.check(self._last_batch)
+            self.windows.put(Window(rows, elapsed, cpu_seconds, usage.private_bytes(usage.family()), 0))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters())
@@ -73,14 +90,19 @@ def our_module(folder: Path, workload: Workload) -> LightningDataModule:
 
 
 def windows(entry: Entry, workload: Workload, step: str) -> Generator[Window | None, float, None]:
-    """Each window is a run of its own."""
+    """All windows are of one run, which has a thread of its own so that this one can answer."""
     module = resolve(entry.loader)(entry.folder, workload)
-    window = None
-    while True:
-        model = _Model(resolve(step), (yield window))
-        trainer = Trainer(accelerator="cpu", max_epochs=-1, barebones=True)
-        trainer.fit(model, datamodule=module)
-        workload.check(model.last_batch)
-        (start, cpu_start), *_, (stop, cpu_stop) = model.clocks
-        rows = (len(model.clocks) - 1) * workload.batch_size
-        window = Window(rows, stop - start, cpu_stop - cpu_start, usage.private_bytes(usage.family()), 0)
+    model = _Model(resolve(step), workload)
+    trainer = Trainer(accelerator="cpu", max_epochs=-1, barebones=True)
+    with ThreadPoolExecutor(1) as pool:
+        fitting = pool.submit(trainer.fit, model, datamodule=module)
+        fitting.add_done_callback(lambda _: model.windows.put(None))
+        window = None
+        try:
+            while True:
+                model.requests.put((yield window))
+                window = model.windows.get()
+                if window is None:
+                    raise fitting.exception() or RuntimeError("The run has ended by itself.")
+        finally:
+            model.requests.put(None)

@@ -1,7 +1,7 @@
 """Time one loader, inside its own process, and check the rows that it delivers."""
 
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,16 @@ class Window:
     cpu_seconds: float
     private_bytes: int
     bytes_from_disk: int
+
+    @classmethod
+    def pooled(cls, windows: Sequence["Window"]) -> "Window":
+        return cls(
+            sum(window.rows for window in windows),
+            sum(window.seconds for window in windows),
+            sum(window.cpu_seconds for window in windows),
+            max(window.private_bytes for window in windows),
+            sum(window.bytes_from_disk for window in windows),
+        )
 
     @property
     def rate(self) -> float:

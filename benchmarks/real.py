@@ -12,6 +12,8 @@ from benchmarks.workloads import DIT, Workload
 
 Targets = Mapping[tuple[str, str], float]  # the least ratio of one loader to another
 
+_STEP_TURNS = 16  # in a round. The step's own speed varies by more than the loader costs
+
 
 def texts(run: Run) -> None:
     workload = TEXTS.shrunk(run.size.shrink)
@@ -106,13 +108,14 @@ def busy_step(run: Run) -> None:
     ours = Entry("ours:loader", folder)
     loaders = {"Cached": [cached], "Ours": [ours], "Ours, 2 workers": [replace(ours, options=WORKERS)]}
     targets = {("Ours", "Cached"): 0.97, ("Ours, 2 workers", "Cached"): 0.9}
-    _compare(run, "A step of tiny torch calls", workload, loaders, targets, "plain:torch_step", stretch=4)
+    _compare(run, "A step of tiny torch calls", workload, loaders, targets, "plain:torch_step", _STEP_TURNS)
 
     loaders = {
         "Cached": [Entry("fitting:cached_module", folder, meter="fitting:windows")],
         "Ours": [Entry("fitting:our_module", folder, meter="fitting:windows")],
     }
-    _compare(run, "The same in `Trainer.fit`", workload, loaders, {("Ours", "Cached"): 0.97}, "plain:torch_step", 4)
+    targets = {("Ours", "Cached"): 0.97}
+    _compare(run, "The same in `Trainer.fit`", workload, loaders, targets, "plain:torch_step", _STEP_TURNS)
 
 
 def _rows(run: Run, workload: Uneven) -> Path:

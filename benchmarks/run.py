@@ -57,20 +57,24 @@ class Run:
     def compare(
         self, workload: Workload, loaders: Mapping[str, Sequence[Entry]], step: str | None = None, stretch: int = 1
     ) -> Results:
-        """Each loader on the best of its entries, warm. They take turns, since a machine's speed drifts."""
+        """Each loader on the best of its entries, warm. They take turns, since a machine's speed drifts.
+
+        A round pools `stretch` turns. So it counts what a loader does only now and then, and the turns stay short.
+        """
         folders = {entry.folder for entries in loaders.values() for entry in entries}
         for folder in folders:
             usage.evict(folder)  # how a file was written decides the size of its cached pages, and so its speed
             usage.warm(folder)
-        seconds = stretch * self.size.window
         with ExitStack() as stack:
             tasks = {name: stack.enter_context(self._best(name, workload, loaders[name], step)) for name in loaders}
             for folder in folders:
                 usage.warm(folder)  # some virtual machines drop idle pages within a minute
-            results: Results = {name: [] for name in tasks}
-            for number in range(self.size.rounds):
+            turns: Results = {name: [] for name in tasks}
+            for number in range(self.size.rounds * stretch):
                 for name in reversed(tasks) if number % 2 else tasks:
-                    results[name].append(tasks[name].step(seconds))
+                    turns[name].append(tasks[name].step(self.size.window))
+        starts = range(0, self.size.rounds * stretch, stretch)
+        results = {name: [Window.pooled(own[at : at + stretch]) for at in starts] for name, own in turns.items()}
         for name, windows in results.items():
             if (read := sum(window.bytes_from_disk for window in windows)) > _FEW_BYTES:
                 print(f"{name} was not wholly warm: it read {read / 1e6:.0f} MB from disk.", file=sys.stderr)
