@@ -68,6 +68,7 @@ class Locator:
         self._packs_rows = transform is None and options.collate_fn is None
 
         self._most_rows = _most_rows(lanes)
+        self.chunk_bytes = self._most_rows * _small_bytes(lanes)  # the most that it copies as it is located
 
     def locate(self, plan: Plan, batches: range, on_drawn: Callable[[Ints, Ints], None] | None = None) -> Located:
         """Draw the rows of these batches and find their bytes, which also requests their pages from the disk.
@@ -111,8 +112,12 @@ def _most_rows(lanes: Lanes) -> int:
     if lanes.locate_is_slow:
         return min(most, _MOST_BYTES_IF_SLOW // lanes.row_bytes)
     most = max(min(most, _MOST_BYTES // lanes.row_bytes), min(sources * _ROWS_PER_SOURCE, _MOST_ROWS_OF_A_MIXTURE))
-    copied = sum(output.row_bytes for output in lanes.outputs.values() if output.row_bytes <= LARGEST_SMALL_ROW)
-    return min(most, _MOST_BYTES_COPIED // max(copied, 1))
+    return min(most, _MOST_BYTES_COPIED // max(_small_bytes(lanes), 1))
+
+
+def _small_bytes(lanes: Lanes) -> int:
+    """What the small fields have in one row."""
+    return sum(output.row_bytes for output in lanes.outputs.values() if output.row_bytes <= LARGEST_SMALL_ROW)
 
 
 def _unit_weights(plan: Plan, batches: Ints) -> list[float]:

@@ -14,7 +14,7 @@ from lightning_latents.arrays import Bytes
 from lightning_latents.storage.memory.maps import libc
 
 _LARGEST_KEPT_BY_LIBC = 2**24
-_MMAP_THRESHOLD = 31 * 2**20  # glibc learns nothing from a larger block
+_LARGEST_THRESHOLD = 31 * 2**20  # glibc learns nothing from a larger block
 _SMALLEST_RECYCLED = 2**17
 _MOST_SPARE_BLOCKS = 4  # of one size
 _MOST_SIZES = 8
@@ -25,14 +25,14 @@ def needs_recycler(batch_bytes: int) -> bool:
     return batch_bytes >= _LARGEST_KEPT_BY_LIBC
 
 
-def raise_malloc_threshold() -> None:
-    """Have glibc keep the memory of a few freed batches and chunks. This holds for the whole process, from now on.
+def raise_malloc_threshold(bytes_in_use: int) -> None:
+    """Have glibc keep twice as much freed memory as batches use. This holds for the whole process, from now on.
 
     glibc raises its mmap threshold to the largest block that any code has freed, up to 32 MiB, and then keeps twice
     that many free bytes (see mallopt). So one block is allocated and freed. None of its pages is touched, and a
     threshold that the user has set stays.
     """
-    libc.free(libc.malloc(_MMAP_THRESHOLD))
+    libc.free(libc.malloc(min(bytes_in_use, _LARGEST_THRESHOLD)))
 
 
 class Recycler:

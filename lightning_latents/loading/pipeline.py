@@ -21,6 +21,7 @@ from lightning_latents.loading.workers.pool import Workers
 from lightning_latents.order.plans.plan import Plan
 
 _FILES_CHECKED_BETWEEN_EPOCHS = 128  # that is when people replace them
+_BATCHES_OF_THE_CALLER = 2  # it holds the last one until it has the next
 
 
 @dataclass
@@ -128,7 +129,7 @@ class Pipeline:
             allocate = pinned
         elif needs_recycler(batch_bytes):
             allocate = self._recycler
-        raise_malloc_threshold()
+        raise_malloc_threshold((prefetch.depth + _BATCHES_OF_THE_CALLER) * batch_bytes + self._locator.chunk_bytes)
 
         # Between runs the cache may have taken the head start's shards back.
         is_usable = self._head_start.fits(plan, batches) and prefetcher.has_all

@@ -8,8 +8,7 @@ import torch
 from lightning_latents.arrays import Ints
 from lightning_latents.dataset.batch.form import Batch
 from lightning_latents.dataset.batch.lines import Frames
-from lightning_latents.dataset.batch.tensors import Allocate, as_tensor
-from lightning_latents.storage.memory.spans import Spans
+from lightning_latents.dataset.batch.tensors import Allocate
 
 SEGMENT_FIELDS = ("segment_ids", "position_ids", "cu_seqlens", "max_seqlen")
 
@@ -33,18 +32,19 @@ class Segments:
         self._counts = np.diff(frames.bounds).tolist()
         self._lengths = frames.lengths.tolist()
         self._ends = np.append(0, np.cumsum(self._sizes))
-        positions = np.arange(frames.lengths.max())
-        self._positions = Spans.within(positions, np.zeros_like(filled), self._sizes * positions.itemsize).uneven()
+        self._places = np.arange((np.diff(frames.bounds) * frames.lengths).max())  # in a batch
 
     def take(self, index: int, allocate: Allocate | None) -> Batch:
         start, stop = self._bounds[index : index + 2]
         shape = self._counts[index], self._lengths[index]
         sizes = self._sizes[start:stop]
-        ends = self._ends[start : stop + 1]
+        borders = self._ends[start : stop + 1] - self._ends[start]
+        positions = borders[:-1].repeat(sizes)
+        np.subtract(self._places[: len(positions)], positions, out=positions)
         return {
             "segment_ids": torch.from_numpy(self._ids[start:stop].repeat(sizes).reshape(shape)),
-            "position_ids": as_tensor(self._positions.copy(start, stop), torch.int64, shape),
-            "cu_seqlens": torch.from_numpy((ends - ends[0]).astype(np.int32)),
+            "position_ids": torch.from_numpy(positions.reshape(shape)),
+            "cu_seqlens": torch.from_numpy(borders.astype(np.int32)),
             "max_seqlen": max(sizes.tolist(), default=0),
         }
 
