@@ -16,6 +16,7 @@ from lightning_latents.order.recipe import Layout, Recipe
 from lightning_latents.order.steering.pace import batch_rows
 
 MOST_PLANNED = 2**18  # items at a time, where whole steps are planned
+_MOST_UNPACKED = 2**14  # packs at a time, since each is taken apart into its rows
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,8 @@ class Plan(ABC):
         """What the rows of each batch's whole step count for in `loss_weight`. Any rank can work that out alone."""
         steps, which = np.unique(self.steps_of(batches), return_inverse=True)
         counts = [lane.counts for lane in self.recipe.lanes]
-        at_once = max(MOST_PLANNED // self.layout.global_batch_size, 1)
+        most = MOST_PLANNED if self.recipe.settings.pack is None else _MOST_UNPACKED
+        at_once = max(most // self.layout.global_batch_size, 1)
         totals = []
         for start in range(0, len(steps), at_once):
             draws = self.draw_steps(steps[start : start + at_once])
