@@ -85,7 +85,9 @@ def test_the_next_window_is_fetched_while_the_trainer_is_busy_also_across_epochs
 
     assert len(list(islice(batches, len(first) - 5))) == len(first) - 5
     wait_until(lambda: len(proxy.downloads()) > 32)
-    assert set(proxy.downloads()[32:]) <= data.shards_of(flat(second[:16]))
+    # Downloads run side by side, so one for the next epoch may overtake the last of this one.
+    fetched_again = {shard for shard, count in Counter(proxy.downloads()).items() if count > 1}
+    assert fetched_again <= data.shards_of(flat(second[:16]))
 
 
 @heavy
